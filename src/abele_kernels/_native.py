@@ -1,0 +1,22 @@
+"""The compiled library, and its handlers' registration with XLA."""
+
+import ctypes
+import itertools
+from importlib import resources
+
+import jax
+
+# Compiled programs refer to a handler by this name, so a change to its arguments needs a new one.
+INT4_MATMUL = "abele_int4_matmul_v1"
+
+# Loaded on import, because a program read from a cache calls the handlers without being traced.
+_library = ctypes.CDLL(str(resources.files("abele_kernels") / "libabele_kernels.so"))
+_library.abele_supported_isa.argtypes = [ctypes.c_size_t]
+_library.abele_supported_isa.restype = ctypes.c_char_p
+jax.ffi.register_ffi_target(INT4_MATMUL, jax.ffi.pycapsule(_library.abele_int4_matmul), platform="cpu")
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The native paths that this processor can run, fastest first."""
+    names = map(_library.abele_supported_isa, itertools.count())
+    return tuple(name.decode() for name in itertools.takewhile(bool, names))
