@@ -1,0 +1,112 @@
+"""A whole run as one JAX function: state and inputs in, state and outputs out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from popxl._compiler.replicas import AXIS, Replicas
+from popxl._compiler.scope import Scope
+from popxl._ir.deferred import dense
+from popxl._ir.effects import Effects
+from popxl._ir.slots import ConstantData, Counter, InputData, OutputData, RemoteData, RunNumber, Slot
+from popxl._ir.tensor import Tensor
+from popxl._ir.variable import Variable
+from popxl.ir import Ir
+
+Arrays = list[jax.Array]
+
+
+class Program:
+    """The calling convention of the main graph, and its lowering.
+
+    The function takes three lists of arrays, for `updated`, `fixed` and `inputs`, then the run's
+    number if `counts_runs`. It returns the new `updated`, whose old arrays it reuses, the `outputs`,
+    and one array of all the `counters`. With several replicas each array has an axis over them,
+    which comes second in the data of streams and otherwise first; the `shared` ones have none.
+    """
+
+    def __init__(self, ir: Ir) -> None:
+        self.ir = ir
+        self.replicas = ir.instance_replication_factor
+        self.transfers = ir.num_host_transfers
+        self.graphs = ir.main_graph._reachable()
+        self.variables = ir.main_graph.variables
+        self.needs_64_bits = any(
+            t.dtype.on_device.itemsize > (8 if t.dtype.is_complex else 4)
+            for g in self.graphs
+            for t in g.tensors
+        )
+        self._effects = Effects()
+
+        slots = self._effects.slots(ir.main_graph)
+        written = self._effects.written(ir.main_graph)
+        used = {t for op in ir.main_graph._ops for t in op.inputs}
+        self.residents: dict[Tensor, Variable] = {
+            v._resident: v for v in self.variables if v._resident is not None and v._resident in used
+        }
+        self.updated: list[Tensor | RemoteData] = [t for t in self.residents if t in written]
+        self.updated += [slot for slot in slots if isinstance(slot, RemoteData)]
+        self.fixed: list[Tensor | ConstantData] = [t for t in self.residents if t not in written]
+        self.fixed += [slot for slot in slots if isinstance(slot, ConstantData)]
+        self.shared = {key for key in self.fixed if self._is_the_same_everywhere(key)}
+        self.inputs = [slot for slot in slots if isinstance(slot, InputData)]
+        self.outputs = [slot for slot in slots if isinstance(slot, OutputData)]
+        self.counters = [slot for slot in slots if isinstance(slot, Counter)]
+        self.counts_runs = RunNumber() in slots
+
+    def _is_the_same_everywhere(self, key: Tensor | ConstantData) -> bool:
+        if isinstance(key, ConstantData):
+            return True
+        variable = self.residents[key]
+        return not variable._is_sharded and variable.replica_grouping.num_groups == 1
+
+    def array_type(self, key: Tensor | Slot) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of the argument that holds a resident tensor or a slot."""
+        replicas = (self.replicas,) if self.replicas > 1 and key not in self.shared else ()
+        match key:
+            case InputData(stream):
+                shape, dtype = (self.transfers, *replicas, *stream.shape), stream.dtype
+            case RemoteData(buffer):
+                shape, dtype = (*replicas, buffer.entries, *buffer.tensor_shape), buffer.tensor_dtype
+            case ConstantData(tensor) | (Tensor() as tensor):
+                shape, dtype = (*replicas, *tensor.shape), tensor.dtype
+        return jax.ShapeDtypeStruct(shape, dtype.on_device)
+
+    def lower(self) -> jax.stages.Lowered:
+        """Trace every graph once, for the default device."""
+        function: Callable[..., Any] = self._run_one_replica
+        if self.replicas > 1:
+            fixed_axes = [None if key in self.shared else 0 for key in self.fixed]
+            function = jax.vmap(
+                function, (0, fixed_axes, 1, None), (0, 1, 0), axis_name=AXIS, axis_size=self.replicas
+            )
+        arguments = [
+            [self.array_type(key) for key in keys] for keys in (self.updated, self.fixed, self.inputs)
+        ]
+        run_number = jax.ShapeDtypeStruct((), np.uint32) if self.counts_runs else None
+        with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
+            return jax.jit(function, donate_argnums=0).lower(*arguments, run_number)
+
+    def _run_one_replica(
+        self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: jax.Array | None
+    ) -> tuple[Arrays, Arrays, jax.Array]:
+        given: dict[Any, Any] = dict(
+            zip([*self.updated, *self.fixed, *self.inputs], updated + fixed + inputs, strict=True)
+        )
+        state: dict[Slot, jax.Array] = {key: value for key, value in given.items() if isinstance(key, Slot)}
+        state |= {counter: jnp.int32(0) for counter in self.counters}
+        for slot in self.outputs:
+            state[slot] = jnp.zeros((self.transfers, *slot.stream.shape), slot.stream.dtype.on_device)
+        if run_number is not None:
+            state[RunNumber()] = run_number
+
+        storage = Scope(Replicas(self.replicas), self._effects, state).run(self.ir.main_graph, given)
+        return (
+            [state[key] if isinstance(key, Slot) else dense(storage.read(key)) for key in self.updated],
+            [state[slot] for slot in self.outputs],
+            # The extra entry gives the host something to wait for, even in a program with no streams.
+            jnp.stack([*(state[counter] for counter in self.counters), jnp.int32(0)]),
+        )

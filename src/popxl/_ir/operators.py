@@ -1,0 +1,107 @@
+"""The operators and methods of a Tensor that only forward to `popxl.ops`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from popxl._ir.tensor import Tensor
+
+
+def _ops() -> Any:
+    # The ops are written in terms of tensors, so they can only be imported once in use.
+    from popxl import ops
+
+    return ops
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+    def operator(self: Tensor, other: Any) -> Tensor:
+        other = self._ensure_tensor(other)
+        return getattr(_ops(), name)(*((other, self) if reflected else (self, other)))
+
+    return operator
+
+
+class TensorOperators:
+    # Both make NumPy hand `array * tensor` over to the tensor.
+    __array_ufunc__ = None
+    __array_priority__ = 1000
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __mod__, __rmod__ = _binary("fmod"), _binary("fmod", reflected=True)
+    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", reflected=True)
+    __and__, __rand__ = _binary("logical_and"), _binary("logical_and", reflected=True)
+    __or__, __ror__ = _binary("logical_or"), _binary("logical_or", reflected=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+
+    def __iadd__(self: Any, other: Any) -> Tensor:
+        _ops().add_(self, self._ensure_tensor(other))
+        return self
+
+    def __neg__(self) -> Tensor:
+        return _ops().negate(self)
+
+    def __invert__(self) -> Tensor:
+        return _ops().logical_not(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return _ops().subscript.getitem(self, key)
+
+    # Without these, Python would iterate through `__getitem__`, adding ops as it went.
+    __iter__ = None
+    __contains__ = None
+
+    @property
+    def T(self) -> Tensor:
+        """A copy with the axes reversed."""
+        return _ops().transpose(self)
+
+    @property
+    def T_(self) -> Tensor:
+        """A view with the axes reversed."""
+        return _ops().transpose_(self)
+
+    def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """A copy with the axes permuted; by default, reversed."""
+        return _ops().transpose(self, permutation)
+
+    def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """A view with the axes permuted; by default, reversed."""
+        return _ops().transpose_(self, permutation)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        """A copy in another shape, of which one extent may be -1."""
+        return _ops().reshape(self, shape)
+
+    def reshape_(self, shape: Iterable[int]) -> Tensor:
+        """A view in another shape, of which one extent may be -1."""
+        return _ops().reshape_(self, shape)
+
+    def flatten(self) -> Tensor:
+        """A copy of shape `(nelms,)`."""
+        return _ops().flatten(self)
+
+    def flatten_(self) -> Tensor:
+        """A view of shape `(nelms,)`."""
+        return _ops().flatten_(self)
+
+    def detach(self) -> Tensor:
+        """A copy through which no gradient flows."""
+        return _ops().detach(self)
+
+    def detach_(self) -> Tensor:
+        """A view through which no gradient flows."""
+        return _ops().detach_(self)
+
+    def diag(self) -> Tensor:
+        """The diagonal of a matrix, of shape `(min(rows, columns),)`."""
+        return _ops().subscript.diagonal(self)
+
+    def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        """A copy placed on IPU `destination`."""
+        return _ops().ipu_copy(self, destination, source)

@@ -1,0 +1,135 @@
+"""The record that defines a kind of op. The compiler and autodiff know ops only through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from popxl._ir.checks import check_membership, check_placement
+from popxl._ir.context import CONTEXT
+from popxl._ir.graph import Graph
+from popxl._ir.op import Op, describe
+from popxl._ir.source import user_source
+from popxl._ir.spec import TensorSpec
+from popxl._ir.tensor import Tensor
+from popxl.errors import popart_exception
+
+if TYPE_CHECKING:
+    from popxl._ir.effects import Effects
+    from popxl._ir.slots import Slot
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """A kind of op. Calling it adds an op to the current graph.
+
+    Positional arguments are Tensors. A keyword argument is an input too if it is a Tensor, and
+    otherwise a static attribute. Each rule takes the arguments in the form that they were given.
+
+    Attributes:
+        name: The op's type, as introspection reports it.
+        infer: `(*tensors, **keywords)` to the `TensorSpec` of the output, or a sequence of them.
+        lower: `(*arrays, **keywords)` to the output as a JAX array, or a sequence of them. Results
+            are converted to the inferred dtypes. An exception here fails `Session(...)`.
+        grad: `(op: GradOp, *output_gradients)` to the gradient of the first input, or a sequence
+            with a gradient or None for each, built from PopXL ops. An output that has no gradient
+            gives None. Results are summed over broadcast axes and cast to the inputs' dtypes.
+            Without a rule, gradients stop here silently.
+        widen: `lower` gets float16 inputs as float32, so that its results are rounded once.
+        contextual: `lower` is `(scope: Scope, op, *arrays)`, to reach state, replicas or graphs.
+        accepts_deferred: `lower` may be given `Deferred` values instead of arrays.
+        in_place: The first output overwrites the first input, and is an alias of it.
+        modifies: `(op, effects)` to the indices of any other inputs that it overwrites. `lower`
+            returns their new values after the outputs.
+        write_back: Makes the output a view. `(new_output, *arrays, **keywords)` to the new values
+            of all the inputs, after a write to the view.
+        slots: `(op)` to the hidden state that it uses through its scope.
+        same_placement: The inputs must be on one IPU and tile set.
+        saves_all: Autodiff saves every input and output, whatever `grad` reads, because programs
+            count the outputs that it adds.
+        mirrors_outputs: The inputs and outputs are those of the graph that it calls, one for one.
+        resolves_to: What applying patterns replaces it with.
+    """
+
+    name: str
+    infer: Callable[..., Any]
+    lower: Callable[..., Any]
+    _: KW_ONLY
+    grad: Callable[..., Any] | None = None
+    widen: bool = False
+    contextual: bool = False
+    accepts_deferred: bool = False
+    in_place: bool = False
+    modifies: Callable[[Op, Effects], Sequence[int]] | None = None
+    write_back: Callable[..., Sequence[Any]] | None = None
+    slots: Callable[[Op], Iterable[Slot]] | None = None
+    same_placement: bool = True
+    saves_all: bool = False
+    mirrors_outputs: bool = False
+    resolves_to: Primitive | None = None
+
+    def __call__(self, *operands: Tensor, **keywords: Any) -> Tensor:
+        """Add an op, as `apply` does, and return its first output."""
+        return self.apply(*operands, **keywords).output
+
+    def apply(
+        self,
+        *operands: Tensor,
+        name: str | Sequence[str] | None = None,
+        hints: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> Op:
+        """Add an op to the current graph. `name` names its outputs. Graphs among `keywords` are called."""
+        graph = CONTEXT.graph
+        source = CONTEXT.source or user_source(CONTEXT.source_frame_offset)
+        named = {key: value for key, value in keywords.items() if isinstance(value, Tensor)}
+        labelled = [(f"Input {i} of {self.name}", t) for i, t in enumerate(operands)] + list(named.items())
+        check_membership(graph, labelled)
+        if self.same_placement and CONTEXT.checks_placement and len(labelled) > 1:
+            check_placement(labelled)
+        inputs = [*operands, *named.values()]
+        try:
+            specs = self.infer(*operands, **keywords)
+        except (popart_exception, ValueError, TypeError) as error:
+            error.args = (f"{error}\n{describe(self.name, inputs, source)}",)
+            raise
+
+        attrs = {key: value for key, value in keywords.items() if key not in named}
+        graphs = tuple(value for value in attrs.values() if isinstance(value, Graph))
+        placement = CONTEXT.placement._replace(binding=False) if graphs else CONTEXT.placement
+        order = CONTEXT.next_order()
+        op_id = next(graph.ir._op_ids)
+        op = Op(
+            op_id,
+            self,
+            graph,
+            inputs,
+            tuple(named),
+            attrs,
+            dict(hints or {}),
+            graphs,
+            placement,
+            order,
+            source,
+        )
+        specs = [specs] if isinstance(specs, TensorSpec) else specs
+        if name is None or isinstance(name, str):
+            name = [name or f"{self.name.lower()}_out"] * len(specs)
+        for spec, output_name in zip(specs, name, strict=True):
+            op.add_output(spec, CONTEXT.scoped(output_name))
+        for tensor in inputs:
+            if tensor._placement is None:
+                tensor._placement = placement
+        graph._append(op)
+        return op
+
+    def as_modifier(self, name: str | None = None) -> Primitive:
+        """The form of this primitive that overwrites its first input."""
+        return replace(self, name=name or f"{self.name}Inplace", in_place=True, grad=None)
+
+    def as_view(
+        self, write_back: Callable[..., Sequence[Any]], grad: Callable[..., Any] | None = None
+    ) -> Primitive:
+        """The form of this primitive whose output shares the storage of its inputs."""
+        return replace(self, name=f"{self.name}Inplace", write_back=write_back, grad=grad)

@@ -1,0 +1,128 @@
+"""The host arrays of streams: checking them, and moving them in and out of a run."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from popxl import dtypes
+from popxl._compiler.program import Program
+from popxl._ir.slots import Cursor
+from popxl._ir.spec import Shape
+from popxl.errors import popart_runtime_error
+from popxl.streams import DeviceToHostStream, Stream
+from popxl.utils import to_numpy
+
+
+class HostIo:
+    def __init__(self, program: Program) -> None:
+        self._transfers, self._replicas = program.transfers, program.replicas
+        self._leading = tuple(extent for extent in (self._transfers, self._replicas) if extent > 1)
+        self._counters = program.counters
+        self._input_shapes = {slot.stream: program.array_type(slot).shape for slot in program.inputs}
+        self.inputs = self._input_shapes.keys()
+        self._cursor_of = {
+            slot.stream: program.counters.index(Cursor(slot.stream)) for slot in program.outputs
+        }
+        self.outputs = self._cursor_of.keys()
+
+    def host_shape(self, shape: Iterable[int]) -> Shape:
+        """The shape on the host of a stream whose single transfers have `shape`."""
+        return (*self._leading, *shape)
+
+    def check(self, arrays: Mapping[Any, Any], expected: Any, role: str) -> None:
+        """Require one array of the right shape for each of the `expected` streams, and no others."""
+        if arrays.keys() != expected:
+            missing = [str(stream) for stream in expected if stream not in arrays]
+            unexpected = [str(stream) for stream in arrays if stream not in expected]
+            raise ValueError(
+                f"The {role}s must be exactly the streams that the program uses. "
+                f"Missing: {missing}. Unexpected: {unexpected}."
+            )
+        for stream, array in arrays.items():
+            shape = np.shape(array)
+            if shape != self.host_shape(stream.shape) and not self._fits(tuple(shape), stream):
+                raise ValueError(
+                    f"The {role} for {stream} has shape {tuple(shape)}, but with num_host_transfers "
+                    f"{self._transfers} and replication_factor {self._replicas} it needs "
+                    f"{self.host_shape(stream.shape)}."
+                )
+
+    def _fits(self, shape: Shape, stream: Stream) -> bool:
+        leading, rest = shape[: len(self._leading)], shape[len(self._leading) :]
+        if len(leading) < len(self._leading):
+            return False
+        if (self._transfers > 1 and leading[0] < self._transfers) or (
+            self._replicas > 1 and leading[-1] != self._replicas
+        ):
+            return False
+        return rest == stream.shape or math.prod(rest) == math.prod(stream.shape) == 1
+
+    def to_device(self, inputs: Mapping[Any, Any], downcast: bool) -> list[np.ndarray]:
+        """The arguments for the program's inputs."""
+        arrays = {stream: _as_input(data, stream, downcast) for stream, data in inputs.items()}
+        self.check(arrays, self.inputs, "input")
+        arguments = []
+        for stream, shape in self._input_shapes.items():
+            array = _raw(arrays[stream], stream)
+            arguments.append((array[: self._transfers] if self._transfers > 1 else array).reshape(shape))
+        return arguments
+
+    def check_outputs(self, outputs: Mapping[DeviceToHostStream, np.ndarray]) -> None:
+        """Require arrays that a run can fill."""
+        self.check(outputs, self.outputs, "output")
+        for stream, array in outputs.items():
+            if not isinstance(array, np.ndarray) or not array.flags.writeable:
+                raise ValueError(f"The output for {stream} must be a writable NumPy array.")
+            _raw(array, stream)
+
+    def check_counters(self, counts: np.ndarray) -> None:
+        """Raise what a run, whose counters ended as `counts[replica, counter]`, has met."""
+        for counter, count in zip(self._counters, counts.max(axis=0).tolist(), strict=False):
+            if isinstance(counter, Cursor) and count > self._transfers:
+                raise popart_runtime_error(
+                    f"{counter.stream} was used {count} times in one run, but ir.num_host_transfers is "
+                    f"{self._transfers}. Set it to at least {count} before making the Session."
+                )
+            counter.check(count)
+
+    def to_host(self, results: list[jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
+        """New arrays of a run's results."""
+        return {
+            stream: np.array(result).reshape(self.host_shape(stream.shape)).view(stream.dtype.as_numpy())
+            for stream, result in zip(self.outputs, results, strict=True)
+        }
+
+    def fill(
+        self, outputs: Mapping[DeviceToHostStream, np.ndarray], results: list[jax.Array], counts: np.ndarray
+    ) -> None:
+        """Copy into `outputs` the transfers that were made, leaving the rest as they are."""
+        for (stream, cursor), result in zip(self._cursor_of.items(), results, strict=True):
+            array = _raw(outputs[stream], stream)
+            array = array[: self._transfers] if self._transfers > 1 else array
+            made = np.arange(self._transfers)[:, None] < counts[:, cursor]
+            made = made.reshape(self._leading + (1,) * (array.ndim - len(self._leading)))
+            np.copyto(array, np.asarray(result).reshape(array.shape), where=made)
+
+
+def _as_input(data: Any, stream: Any, downcast: bool) -> np.ndarray:
+    # A memory-mapped input is ordinary data, and data of a 64-bit stream's own type is not narrowed.
+    array = to_numpy(np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False, copy=False)
+    if not isinstance(stream, Stream) or array.dtype == stream.dtype.as_numpy():
+        return array
+    return to_numpy(
+        array, downcast=downcast or (array.dtype == np.int64 and stream.dtype is dtypes.int32), copy=False
+    )
+
+
+def _raw(array: np.ndarray, stream: Stream) -> np.ndarray:
+    """A view of `array` in the stream's type on the device."""
+    if array.dtype == stream.dtype.on_device:
+        return array
+    if array.dtype != stream.dtype.as_numpy():
+        raise popart_runtime_error(
+            f"{stream} was given {array.dtype} data. Convert it to {stream.dtype.name} first."
+        )
+    return array.view(stream.dtype.on_device)

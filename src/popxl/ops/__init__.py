@@ -1,0 +1,25 @@
+"""The ops. Each adds to the current graph; a name that ends in `_` is a view or works in place."""
+
+from popxl.ops import collectives, subscript, utils, var_updates
+from popxl.ops.arithmetic import *
+from popxl.ops.branches import *
+from popxl.ops.calls import *
+from popxl.ops.convolution import *
+from popxl.ops.copies import *
+from popxl.ops.elementwise import *
+from popxl.ops.float8 import *
+from popxl.ops.indexing import *
+from popxl.ops.logic import *
+from popxl.ops.loops import *
+from popxl.ops.losses import *
+from popxl.ops.normalisation import *
+from popxl.ops.pooling import *
+from popxl.ops.printing import *
+from popxl.ops.products import *
+from popxl.ops.random import *
+from popxl.ops.reductions import *
+from popxl.ops.resampling import *
+from popxl.ops.scatters import *
+from popxl.ops.shapes import *
+from popxl.ops.slices import *
+from popxl.ops.transfers import *

@@ -1,0 +1,62 @@
+"""Shape rules, and ways of defining primitives, that many ops share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from popxl import dtypes
+from popxl._ir.primitive import Primitive
+from popxl._ir.spec import Shape, TensorSpec
+from popxl._ir.tensor import Tensor
+from popxl.errors import popart_exception
+
+
+def like_input(t: Tensor, *_: Any, **__: Any) -> TensorSpec:
+    """The shape, dtype and meta shape of the first input."""
+    return t.spec
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """The shape that NumPy would broadcast these to."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise popart_exception(f"The shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
+
+
+def common_dtype(*ts: Tensor) -> dtypes.dtype:
+    """The dtype that all of `ts` must have."""
+    if any(t.dtype is not ts[0].dtype for t in ts):
+        found = " and ".join(t.dtype.name for t in ts)
+        raise popart_exception(f"The operands must have one dtype, not {found}. Convert with ops.cast.")
+    return ts[0].dtype
+
+
+def broadcast(*ts: Tensor, **_: Any) -> TensorSpec:
+    """The result of arithmetic on tensors of one dtype. It is a shard if any of them is."""
+    meta_shapes = {t.meta_shape for t in ts if t.meta_shape}
+    if len(meta_shapes) > 1:
+        raise popart_exception(f"The operands are shards of different shapes, {sorted(meta_shapes)}.")
+    return TensorSpec(broadcast_shape(*(t.shape for t in ts)), common_dtype(*ts), next(iter(meta_shapes), ()))
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """`axis` counted from the start."""
+    if not -rank <= axis < rank:
+        raise popart_exception(f"Axis {axis} is out of range for rank {rank}.")
+    return int(axis) % rank
+
+
+def elementwise(name: str, lower: Callable[..., Any], **fields: Any) -> Primitive:
+    """A primitive that maps broadcast inputs of one dtype to that dtype, rounding float16 once."""
+    return Primitive(name, broadcast, lower, widen=True, **fields)
+
+
+def required_tensor(t: Any, parameter: str = "t") -> Tensor:
+    """`t`, for a function that must look at it before applying a primitive."""
+    if not isinstance(t, Tensor):
+        raise TypeError(f"`{parameter}` must be a popxl.Tensor, not {type(t).__name__}.")
+    return t

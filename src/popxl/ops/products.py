@@ -1,0 +1,117 @@
+"""Matrix products."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from popxl import dtypes
+from popxl._ir.context import CONTEXT
+from popxl._ir.deferred import Deferred, Value, dense
+from popxl._ir.gradients import GradOp
+from popxl._ir.primitive import Primitive
+from popxl._ir.spec import Shape, TensorSpec
+from popxl._ir.tensor import Tensor
+from popxl.errors import popart_exception
+from popxl.ops._rules import broadcast_shape
+from popxl.ops.shapes import RESHAPE, transpose
+
+__all__ = ["matmul"]
+
+_PARTIALS = {"": dtypes.float32, "float": dtypes.float32, "half": dtypes.float16}
+
+
+def product_shape(lhs: Shape, rhs: Shape) -> Shape:
+    """The shape of `numpy.matmul` on these shapes."""
+    if not lhs or not rhs:
+        raise popart_exception("matmul cannot take a scalar; multiply by it with `*`.")
+    contracted = rhs[-2] if len(rhs) > 1 else rhs[0]
+    if lhs[-1] != contracted:
+        remedy = (
+            " PopXL weights are (in, out); transpose a PyTorch weight with `.T`."
+            if lhs[-1] == rhs[-1]
+            else ""
+        )
+        raise popart_exception(f"matmul cannot contract {lhs} with {rhs}: {lhs[-1]} != {contracted}.{remedy}")
+    return (*broadcast_shape(lhs[:-2], rhs[:-2]), *lhs[-2:-1], *(rhs[-1:] if len(rhs) > 1 else ()))
+
+
+def _infer(lhs: Tensor, rhs: Tensor, output_type: dtypes.dtype | None) -> TensorSpec:
+    if lhs.dtype.is_float8 or rhs.dtype.is_float8:
+        raise popart_exception("matmul cannot take float8; use ops.matmul_pow2scaled.")
+    return TensorSpec(product_shape(lhs.shape, rhs.shape), output_type or lhs.dtype)
+
+
+def multiply(lhs: Value, rhs: Value) -> jax.Array:
+    """`lhs @ rhs`, through the kernel of a deferred matrix if one of them is that."""
+    if isinstance(lhs, Deferred) and not isinstance(rhs, Deferred) and (flipped := lhs.transpose((1, 0))):
+        return multiply(rhs, flipped) if rhs.ndim == 1 else multiply(rhs.mT, flipped).mT
+    lhs = dense(lhs)
+    # XLA is slow where only one side has batch axes, so those become rows.
+    rows = lhs.reshape(math.prod(lhs.shape[:-1]), lhs.shape[-1])
+    if isinstance(rhs, Deferred) and (product := rhs.premultiply(rows.astype(jnp.float32))) is not None:
+        return product.reshape(*lhs.shape[:-1], product.shape[-1])
+    rhs = dense(rhs)
+    if rhs.ndim == 2:
+        return jnp.matmul(rows, rhs, precision=lax.Precision.HIGHEST).reshape(*lhs.shape[:-1], rhs.shape[-1])
+    return jnp.matmul(lhs, rhs, precision=lax.Precision.HIGHEST)
+
+
+def _shaped(t: Tensor, *shape: int) -> Tensor:
+    return t if t.shape == shape else RESHAPE(t, shape=shape)
+
+
+def _flipped(t: Tensor) -> Tensor:
+    return transpose(t, (*range(t.rank - 2), t.rank - 1, t.rank - 2))
+
+
+def _grad(op: GradOp, dy: Tensor) -> tuple[Tensor, Tensor]:
+    def product(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
+        result = MATMUL(a, b, output_type=like.dtype, hints=op.forward.hints)
+        return _shaped(result, *like.shape) if result.nelms == like.nelms else result
+
+    lhs, rhs = op.inputs
+    a = _shaped(lhs, 1, *lhs.shape) if lhs.rank == 1 else lhs
+    b = _shaped(rhs, *rhs.shape, 1) if rhs.rank == 1 else rhs
+    if b.rank == 2:
+        # One product over all the rows, instead of one for each batch entry and then a sum.
+        a = _shaped(a, math.prod(a.shape[:-1]), a.shape[-1])
+    dy = _shaped(dy, *product_shape(a.shape, b.shape))
+    da, db = product(dy, _flipped(b), lhs), product(_flipped(a), dy, rhs)
+    return da, _shaped(db, *db.shape[:-1]) if rhs.rank == 1 and db.rank > 1 else db
+
+
+MATMUL = Primitive(
+    "MatMul",
+    _infer,
+    lambda lhs, rhs, output_type: multiply(lhs, rhs),
+    grad=_grad,
+    widen=True,
+    accepts_deferred=True,
+)
+
+
+def matmul(
+    lhs: Tensor,
+    rhs: Tensor,
+    available_memory_proportion: float | None = None,
+    output_type: dtypes.dtype | None = None,
+    partials_type: dtypes.dtype | None = None,
+) -> Tensor:
+    """`(..., m, k) @ (..., k, n)` as `(..., m, n)`, with vectors and batch axes as in `numpy.matmul`.
+
+    The result has `output_type`, or else the dtype of `lhs`. Floats are always accumulated in at
+    least float32; `partials_type` and `available_memory_proportion` are only recorded.
+    """
+    if partials_type is None:
+        option = CONTEXT.ir._options.partialsTypeMatMuls
+        if option.lower() not in _PARTIALS:
+            raise ValueError(
+                f"The option partialsTypeMatMuls must be 'float', 'half' or empty, not {option!r}."
+            )
+        partials_type = _PARTIALS[option.lower()]
+    if partials_type not in _PARTIALS.values():
+        raise ValueError(f"partials_type must be popxl.float16 or popxl.float32, not {partials_type}.")
+    hints = {"available_memory_proportion": available_memory_proportion, "partials_type": partials_type}
+    return MATMUL(lhs, rhs, output_type=output_type, hints=hints)

@@ -1,0 +1,230 @@
+"""Compiling and running an Ir."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Number
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from popxl._compiler.compile import compile_program
+from popxl._compiler.program import Program
+from popxl._host_data import as_array
+from popxl._ir.spec import Shape
+from popxl._logging import log
+from popxl._runtime import layout
+from popxl._runtime.devices import DeviceInfo, describe_device
+from popxl._runtime.host_io import HostIo
+from popxl._runtime.state import DeviceState
+from popxl.ir import Ir
+from popxl.streams import DeviceToHostStream, HostToDeviceStream
+from popxl.tensor import Constant, HostScalarTensor, Tensor, Variable
+
+Inputs = Mapping[HostToDeviceStream, HostScalarTensor]
+
+
+class Session:
+    """A compiled Ir. `with session:` puts its variables on the device, and fetches them at the end.
+
+    Every `device_desc` runs on JAX's default device, with the same results.
+    """
+
+    def __init__(
+        self, ir: Ir, device_desc: str | DeviceInfo = "cpu", weights_to_host_on_exit: bool = True
+    ) -> None:
+        if not any(graph._ops for graph in ir._graphs.values()):
+            raise RuntimeError("The Ir has no ops, so there is nothing to run.")
+        self._ir = ir
+        self._device = device_desc if isinstance(device_desc, DeviceInfo) else describe_device(device_desc)
+        self._program = Program(ir)
+        self._io = HostIo(self._program)
+        self._state = DeviceState(self._program)
+        self._executable = compile_program(self._program)
+        ir._has_session = True
+
+        self._can_fetch = all(v._data.flags.writeable for v in self._program.variables)
+        self.weights_to_host_on_exit = weights_to_host_on_exit and self._can_fetch
+        self._was_attached_stack: list[bool] = []
+        self._host_is_stale = False
+        self._runs = 0
+        if self.is_attached:
+            self.weights_from_host()
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that was compiled."""
+        return self._ir
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the variables are on the device, so that the session can run."""
+        return self._device.isAttached
+
+    def __enter__(self) -> Self:
+        was_attached = self.is_attached
+        if not was_attached:
+            self._upload()
+            self._device.attach()
+        self._was_attached_stack.append(was_attached)
+        return self
+
+    def __exit__(self, exc_type: type[BaseException] | None, exc_value: object, exc_tb: object) -> None:
+        if self._was_attached_stack.pop():
+            return
+        try:
+            if exc_type is None and self.weights_to_host_on_exit and self._can_fetch:
+                self.weights_to_host()
+        finally:
+            self._device.detach()
+            self._state.release()
+
+    def run(
+        self, inputs: Inputs | None = None, downcast_inputs: bool = True
+    ) -> dict[DeviceToHostStream, np.ndarray]:
+        """Execute the main graph once on every replica, and return a new array for each output stream.
+
+        A stream's array has shape `(num_host_transfers, replicas, *stream.shape)`, without either of
+        the first two axes if its extent is 1. `downcast_inputs` narrows 64-bit data to 32 bits.
+        """
+        results, _ = self._execute(inputs, downcast_inputs)
+        return self._io.to_host(results)
+
+    def run_with_outputs(
+        self,
+        inputs: Inputs | None = None,
+        outputs: Mapping[DeviceToHostStream, np.ndarray] | None = None,
+        downcast_inputs: bool = True,
+    ) -> None:
+        """As `run`, but into the caller's arrays. Transfers that are not made leave them as they are."""
+        self._require_attached("run")
+        self._io.check_outputs(outputs or {})
+        self._io.fill(outputs or {}, *self._execute(inputs, downcast_inputs))
+
+    def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[list[jax.Array], np.ndarray]:
+        self._require_attached("run")
+        program, state = self._program, self._state
+        arguments = self._io.to_device(inputs or {}, downcast)
+        run_number = np.uint32(self._runs % 2**32) if program.counts_runs else None
+        self._runs += 1
+        self._set_stale(True)
+        with jax.enable_x64(program.needs_64_bits):
+            state.updated, results, counters = self._executable(
+                state.updated, state.fixed, arguments, run_number
+            )
+        counts = np.asarray(counters).reshape(program.replicas, -1)
+        self._io.check_counters(counts)
+        return results, counts
+
+    def expected_inputs(self) -> set[HostToDeviceStream]:
+        """The streams that `run` needs data for."""
+        return set(self._io.inputs)
+
+    def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
+        """An array of the right shape and dtype for each output stream, for `run_with_outputs`."""
+        return {s: np.zeros(self._io.host_shape(s.shape), s.dtype.as_numpy()) for s in self._io.outputs}
+
+    def weights_from_host(self) -> None:
+        """Overwrite every variable on the device with its host copy."""
+        self._require_attached("upload weights")
+        self._upload()
+
+    def _upload(self) -> None:
+        log("DEBUG", f"Writing weights from host, {len(self._program.variables)} in all.")
+        self._state.upload()
+        for variable in self._program.variables:
+            variable._fetched_replicas = None
+        self._set_stale(False)
+
+    def weights_to_host(self) -> None:
+        """Overwrite the host copy of every variable with its value on the device."""
+        self._require_attached("fetch weights")
+        if not self._can_fetch:
+            raise RuntimeError(
+                "Weights cannot be fetched, because a variable is backed by a read-only memmap."
+            )
+        self._state.fetch()
+        for variable in self._program.variables:
+            if variable._memmap_arr is not None:
+                variable._memmap_arr.flush()
+        self._set_stale(False)
+        log("DEBUG", "Writing weights to host complete.")
+
+    def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
+        """The current value of a variable or constant. Later fetches update the array in place."""
+        return self.get_tensors_data([tensor])[tensor]
+
+    def get_tensors_data(self, tensors: Iterable[Tensor]) -> dict[Tensor, np.ndarray]:
+        """`get_tensor_data` of several tensors, with at most one fetch."""
+        wanted: list[Variable | Constant] = []
+        for tensor in tensors:
+            if not isinstance(tensor, Variable | Constant):
+                raise TypeError(f"{tensor} is not of type Constant or Variable. Read it through a stream.")
+            wanted.append(self._own(tensor))
+        if self.is_attached and self._host_is_stale and any(isinstance(t, Variable) for t in wanted):
+            self.weights_to_host()
+        return {t: layout.read_back(t) if isinstance(t, Variable) else t._data for t in wanted}
+
+    def write_variable_data(self, tensor: Variable, data: HostScalarTensor) -> None:
+        """Set a variable's host copy to `data`, of its dtype and `shape_on_host`, and upload if attached.
+
+        Nothing is fetched first, so the upload takes every other variable back to its host copy.
+        """
+        self.write_variables_data({tensor: data})
+
+    def write_variables_data(self, tensors: Mapping[Variable, HostScalarTensor]) -> None:
+        """`write_variable_data` of several variables, with one upload. If any is refused, none is changed."""
+        self._set_host_copies(tensors)
+        if self.is_attached:
+            self._upload()
+
+    def _set_host_copies(self, tensors: Mapping[Variable, HostScalarTensor]) -> None:
+        arrays = [(variable, self._checked_data(variable, data)) for variable, data in tensors.items()]
+        for variable, array in arrays:
+            variable._data[...] = array
+
+    def _checked_data(self, variable: Variable, data: Any) -> np.ndarray:
+        if not isinstance(variable, Variable):
+            raise TypeError(f"Tensor {getattr(variable, 'id', variable)} is not of type Variable.")
+        self._own(variable)
+        if isinstance(data, Number | np.bool_):
+            if variable.dtype.is_float8:
+                raise TypeError(f"{variable} needs float8 data, as made by host_pow2scale_cast_to_fp8.")
+            data = np.asarray(data).astype(variable.dtype.as_numpy())
+        array = as_array(data)
+        if array.dtype != variable.dtype.as_numpy():
+            raise TypeError(
+                f"{variable} cannot take {array.dtype} data. Convert it to {variable.dtype.name}."
+            )
+        if array.shape != variable.shape_on_host:
+            raise ValueError(f"{variable} needs data of shape {variable.shape_on_host}, not {array.shape}.")
+        if variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1:
+            raise NotImplementedError(
+                f"{variable} cannot be written, as its retrieval mode is 'all_replicas'."
+            )
+        if not variable._data.flags.writeable:
+            raise ValueError(f"{variable} cannot be written, as it is backed by a read-only memmap.")
+        return array
+
+    def _own(self, tensor: Any) -> Any:
+        if tensor.ir is not self._ir:
+            raise ValueError(f"{tensor} belongs to {tensor.ir}, and this session runs {self._ir}.")
+        return tensor
+
+    def _set_stale(self, stale: bool) -> None:
+        if stale != self._host_is_stale:
+            self._host_is_stale = stale
+            for variable in self._program.variables:
+                variable._in_sync = not stale
+
+    def _require_attached(self, action: str) -> None:
+        if not self.is_attached:
+            raise ValueError(f"A session must be attached to {action}. Do it inside `with session:`.")
+
+    def _full_input_shape(self, shape: Iterable[int]) -> Shape:
+        return self._io.host_shape(shape)
+
+    def _validate_run_inputs(self, inputs: Inputs) -> None:
+        self._io.check(inputs, self._io.inputs, "input")
+
+    def _validate_run_outputs(self, outputs: Mapping[DeviceToHostStream, np.ndarray]) -> None:
+        self._io.check(outputs, self._io.outputs, "output")
