@@ -1,0 +1,85 @@
+"""The device's entries in torch's dispatcher."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from torch_npu._device.fallback import run_on_host
+from torch_npu._device.memory import HOST_KEYS, NAME, as_host
+from torch_npu._device.recurrent import gru_cell, lstm_cell
+
+aten = torch.ops.aten
+
+# Their host kernels never touch the data, and must act on the device tensor itself.
+_METADATA_OPS = (
+    aten._reshape_alias.default,
+    aten.as_strided.default,
+    aten.is_set_to.default,
+    aten.set_.source_Storage,
+    aten.set_.source_Storage_storage_offset,
+    aten.set_.source_Tensor,
+    aten.unfold.default,
+    aten.view.default,
+    aten.view_as_complex.default,
+    aten.view_as_real.default,
+)
+
+# torch's generic versions would ask for a vendor kernel, or round differently from the host.
+_WHOLE_OPS = (
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.native_group_norm.default,
+    aten.native_layer_norm.default,
+)
+
+
+def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    host_source, host_target = (as_host(t) if t.device.type == NAME else t for t in (source, target))
+    host_target.copy_(host_source)
+    return target
+
+
+def _to_copy(tensor: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
+    # Copies are always blocking: a non-blocking one would ask for pinned memory.
+    return aten._to_copy.default.redispatch(HOST_KEYS, tensor, **options)
+
+
+def _clear(tensor: Tensor) -> Tensor:
+    return tensor.set_(tensor.new_empty(0))
+
+
+def _can_assign_data(tensor: Tensor, source: Tensor) -> bool:
+    # Lets `Module.npu()` move a parameter in place, so that shared ones stay shared.
+    return all(
+        t.device.type in (NAME, "cpu") and t.layout == torch.strided and not t.is_quantized
+        for t in (tensor, source)
+    )
+
+
+def _refuse_autocast(op: OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("torch.autocast is not emulated on npu; cast with `.half()` or `.bfloat16()` instead")
+
+
+def register_kernels() -> tuple[torch.library.Library, ...]:
+    """Register the kernels, which last as long as the returned libraries."""
+    fallbacks = torch.library.Library("_", "IMPL")
+    fallbacks.fallback(run_on_host, "PrivateUse1")
+    fallbacks.fallback(_refuse_autocast, "AutocastPrivateUse1")
+
+    kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
+    for op in _METADATA_OPS:
+        kernels.impl(op, partial(op.redispatch, HOST_KEYS))
+    for op in _WHOLE_OPS:
+        kernels.impl(op, partial(run_on_host, op))
+    # At the autograd key as well, so that their gradients come from the ops that they call.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        kernels.impl("_thnn_fused_lstm_cell", lstm_cell, key)
+        kernels.impl("_thnn_fused_gru_cell", gru_cell, key)
+    kernels.impl("_copy_from", _copy_from)
+    kernels.impl("_to_copy", _to_copy)
+    kernels.impl("set_", _clear)
+    kernels.impl("_has_compatible_shallow_copy_type", _can_assign_data)
+    return fallbacks, kernels

@@ -1,0 +1,1 @@
+"""Support for test suites written against Ascend's `torch_npu.testing`. Needs NumPy."""
