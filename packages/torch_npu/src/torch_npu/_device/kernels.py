@@ -74,12 +74,14 @@ def register_kernels() -> tuple[torch.library.Library, ...]:
         kernels.impl(op, partial(op.redispatch, HOST_KEYS))
     for op in _WHOLE_OPS:
         kernels.impl(op, partial(run_on_host, op))
-    # At the autograd key as well, so that their gradients come from the ops that they call.
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        kernels.impl("_thnn_fused_lstm_cell", lstm_cell, key)
-        kernels.impl("_thnn_fused_gru_cell", gru_cell, key)
     kernels.impl("_copy_from", _copy_from)
     kernels.impl("_to_copy", _to_copy)
     kernels.impl("set_", _clear)
     kernels.impl("_has_compatible_shallow_copy_type", _can_assign_data)
-    return fallbacks, kernels
+
+    # At the autograd key as well, so that their gradients come from the ops that they call.
+    composites = torch.library.Library("aten", "IMPL", "AutogradPrivateUse1")
+    for library in (kernels, composites):
+        library.impl("_thnn_fused_lstm_cell", lstm_cell)
+        library.impl("_thnn_fused_gru_cell", gru_cell)
+    return fallbacks, kernels, composites
