@@ -26,17 +26,23 @@ Inputs = Mapping[HostToDeviceStream, HostScalarTensor]
 class Session:
     """A compiled Ir. `with session:` puts its variables on the device, and fetches them at the end.
 
-    Every `device_desc` runs on JAX's default device, with the same results.
+    Every `device_desc` runs on JAX's default device, with the same results. With `int8_activations`,
+    products with 4-bit weights round their other operand to 8 bits, which is faster and less exact.
     """
 
     def __init__(
-        self, ir: Ir, device_desc: str | DeviceInfo = "cpu", weights_to_host_on_exit: bool = True
+        self,
+        ir: Ir,
+        device_desc: str | DeviceInfo = "cpu",
+        weights_to_host_on_exit: bool = True,
+        *,
+        int8_activations: bool = False,
     ) -> None:
         if not any(graph._ops for graph in ir._graphs.values()):
             raise RuntimeError("The Ir has no ops, so there is nothing to run.")
         self._ir = ir
         self._device = device_desc if isinstance(device_desc, DeviceInfo) else describe_device(device_desc)
-        self._program = Program(ir)
+        self._program = Program(ir, int8_activations)
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
         self._executable = compile_program(self._program)

@@ -28,8 +28,9 @@ class Program:
     which comes second in the data of streams and otherwise first; the `shared` ones have none.
     """
 
-    def __init__(self, ir: Ir) -> None:
+    def __init__(self, ir: Ir, int8_activations: bool = False) -> None:
         self.ir = ir
+        self.int8_activations = int8_activations
         self.replicas = ir.instance_replication_factor
         self.transfers = ir.num_host_transfers
         self.graphs = ir.main_graph._reachable()
@@ -103,7 +104,8 @@ class Program:
         if run_number is not None:
             state[RunNumber()] = run_number
 
-        storage = Scope(Replicas(self.replicas), self._effects, state).run(self.ir.main_graph, given)
+        scope = Scope(Replicas(self.replicas), self._effects, state, int8_activations=self.int8_activations)
+        storage = scope.run(self.ir.main_graph, given)
         return (
             [state[key] if isinstance(key, Slot) else dense(storage.read(key)) for key in self.updated],
             [state[slot] for slot in self.outputs],

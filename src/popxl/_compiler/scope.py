@@ -37,12 +37,14 @@ class Scope:
         active: Whether this replica is on the branch being lowered; None where it always is.
             Replicas on one device run both sides of a conditional together, so every change to
             `state` must be guarded by it, as `count` and `store_entry` do.
+        int8_activations: Whether a product with a compressed weight may round its other operand to int8.
     """
 
     replicas: Replicas
     effects: Effects
     state: dict[Slot, jax.Array]
     active: jax.Array | None = None
+    int8_activations: bool = False
     _functions: dict[Graph, Callable[..., Any]] = field(default_factory=dict)
 
     def count(self, counter: Counter, condition: jax.Array | bool = True) -> None:
