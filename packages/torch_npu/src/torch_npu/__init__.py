@@ -1,5 +1,6 @@
 """Ascend's `torch_npu` quantisation ops, on an "npu" device that is emulated in host memory."""
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from torch_npu import npu
@@ -32,6 +33,9 @@ _register_backend(npu)
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "testing":
+            # Loaded on first use, since it alone needs NumPy.
+            return _import_module("torch_npu.testing")
         # An AttributeError rather than a stub, so that `hasattr` tells libraries the truth.
         ops = ", ".join(op for op in __all__ if op.startswith("npu_"))
         raise AttributeError(f"torch_npu.{name} is not emulated by abele-npu, whose ops are: {ops}")

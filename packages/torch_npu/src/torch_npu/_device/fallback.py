@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from numbers import Number
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch_npu._device.memory import NAME, as_device, as_host, check_device, fol
 
 def run_on_host(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Call `op` on the host twins of its arguments, and return its results as device tensors."""
+    args = _numbers_as_tensors(op, args)
     written = list(_checked_outputs(op, args, kwargs))
     twins: dict[int, Tensor] = {}
 
@@ -40,6 +42,24 @@ def run_on_host(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(
         Tensor, lambda host: originals[id(host)] if id(host) in originals else as_device(host), result
     )
+
+
+def _numbers_as_tensors(op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Undo torch's unwrapping of the 2 in `x % 2`, which only a few ops would take back as a number."""
+    if torch._C._should_allow_numbers_as_tensors(op._opname):
+        return args
+    return tuple(
+        _promoted(value, args) if isinstance(value, Number) and str(parameter.type) == "Tensor" else value
+        for parameter, value in zip(op._schema.arguments, args, strict=False)
+    )
+
+
+def _promoted(number: Any, args: tuple[Any, ...]) -> Tensor:
+    """A host scalar that gives the same result type as `number` would."""
+    operand = next((value for value in args if isinstance(value, Tensor)), number)
+    # Beside a tensor with axes an int64 scalar widens nothing, and it keeps values that int8 cannot.
+    keep_wide = isinstance(number, int) and getattr(operand, "ndim", 0) > 0
+    return torch.tensor(number, dtype=None if keep_wide else torch.result_type(operand, number), device="cpu")
 
 
 def _checked_outputs(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:

@@ -69,19 +69,22 @@ def register_kernels() -> tuple[torch.library.Library, ...]:
     fallbacks.fallback(run_on_host, "PrivateUse1")
     fallbacks.fallback(_refuse_autocast, "AutocastPrivateUse1")
 
-    kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
+    kernels = torch.library.Library("aten", "IMPL")
+    register = partial(kernels.impl, dispatch_key="PrivateUse1")
     for op in _METADATA_OPS:
-        kernels.impl(op, partial(op.redispatch, HOST_KEYS))
+        register(op, partial(op.redispatch, HOST_KEYS))
     for op in _WHOLE_OPS:
-        kernels.impl(op, partial(run_on_host, op))
-    kernels.impl("_copy_from", _copy_from)
-    kernels.impl("_to_copy", _to_copy)
-    kernels.impl("set_", _clear)
-    kernels.impl("_has_compatible_shallow_copy_type", _can_assign_data)
-
+        register(op, partial(run_on_host, op))
+    register("_copy_from", _copy_from)
+    register("_to_copy", _to_copy)
+    register("_efficientzerotensor", torch.zeros)
+    register("set_", _clear)
+    register("_has_compatible_shallow_copy_type", _can_assign_data)
     # At the autograd key as well, so that their gradients come from the ops that they call.
-    composites = torch.library.Library("aten", "IMPL", "AutogradPrivateUse1")
-    for library in (kernels, composites):
-        library.impl("_thnn_fused_lstm_cell", lstm_cell)
-        library.impl("_thnn_fused_gru_cell", gru_cell)
-    return fallbacks, kernels, composites
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        kernels.impl("_thnn_fused_lstm_cell", lstm_cell, key)
+        kernels.impl("_thnn_fused_gru_cell", gru_cell, key)
+    # torch resolves a lazy conjugate or negation by copying, so the copy must not ask for that itself.
+    for key in ("Conjugate", "Negative"):
+        kernels.impl("_copy_from", torch.library.fallthrough_kernel, key)
+    return fallbacks, kernels

@@ -17,8 +17,8 @@ R = TypeVar("R")
 
 _LIBRARY = torch.library.Library(NAME, "FRAGMENT")
 
-# As in the vendor's schemas, a dtype travels as torch's integer code for it.
-_SCHEMA_TYPES = {
+# A dtype travels as torch's integer code for it. As a `ScalarType`, an unknown code would crash torch.
+_SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     torch.dtype: "int",
@@ -34,9 +34,13 @@ _SCHEMA_TYPES = {
 _DTYPES_BY_CODE = {
     0: torch.uint8,
     1: torch.int8,
+    2: torch.int16,
     3: torch.int32,
+    4: torch.int64,
     5: torch.float16,
     6: torch.float32,
+    7: torch.float64,
+    11: torch.bool,
     12: torch.qint8,
     13: torch.quint8,
     14: torch.qint32,
@@ -91,6 +95,8 @@ def _run(function: Callable[..., Any], signature: inspect.Signature, /, *args: A
 
 
 def _host_value(parameter: inspect.Parameter, value: Any) -> Any:
+    if value is None and parameter.annotation is Tensor:
+        raise ConstraintError(parameter.name, "be a tensor", None)
     if isinstance(value, Tensor):
         if value.device.type != NAME:
             raise ConstraintError(parameter.name, "be on the npu (use `.npu()`)", f"a {value.device} tensor")
@@ -101,7 +107,7 @@ def _host_value(parameter: inspect.Parameter, value: Any) -> Any:
         return as_host(value)
     if value is not None and parameter.annotation in (torch.dtype, torch.dtype | None):
         if value not in _DTYPES_BY_CODE:
-            expected = "be an emulated dtype (float8 and float4 are not)"
+            expected = "be a dtype that the op takes (float8 and float4 are not emulated)"
             raise ConstraintError(parameter.name, expected, f"the dtype with code {value}")
         return _DTYPES_BY_CODE[value]
     return value
