@@ -120,29 +120,36 @@ class Dot {
 
     Floats totals[kWeightRows][kXRows] = {};
     const auto add_chunk = [&](int64_t chunk, const Bits* codes) __attribute__((always_inline)) {
-      const auto x = [&](int m, int vector) {
-        return load<Floats>(segment.x + m * segment.x_stride + chunk * kPreparedChunk + vector * V::kLanes);
+      Floats x[kXRows];
+      const auto load_x = [&](int vector) {
+        ABELE_UNROLL
+        for (int m = 0; m < kXRows; ++m) {
+          // Volatile, or GCC loads it again for each row of weights and runs out of load ports.
+          x[m] = *reinterpret_cast<const volatile Floats*>(segment.x + m * segment.x_stride +
+                                                           chunk * kPreparedChunk + vector * V::kLanes);
+        }
       };
       Floats sums[kWeightRows][kXRows];
       ABELE_UNROLL
       for (int place = 0; place < kCodesPerLane; ++place) {
+        load_x(place);
         ABELE_UNROLL
         for (int w = 0; w < kWeightRows; ++w) {
           const Floats code = codes_in_place<V>(codes[w], place);
           ABELE_UNROLL
           for (int m = 0; m < kXRows; ++m) {
-            sums[w][m] = place == 0 ? code * x(m, 0) : V::multiply_add(code, x(m, place), sums[w][m]);
+            sums[w][m] = place == 0 ? code * x[m] : V::multiply_add(code, x[m], sums[w][m]);
           }
         }
       }
+      load_x(kCodesPerLane);
       ABELE_UNROLL
       for (int w = 0; w < kWeightRows; ++w) {
         const Floats scale = segment.lane_groups.spread(parameters[w].scale, chunk);
         const Floats bias = segment.lane_groups.spread(parameters[w].bias, chunk);
         ABELE_UNROLL
         for (int m = 0; m < kXRows; ++m) {
-          totals[w][m] =
-              V::multiply_add(scale, sums[w][m], V::multiply_add(bias, x(m, kCodesPerLane), totals[w][m]));
+          totals[w][m] = V::multiply_add(scale, sums[w][m], V::multiply_add(bias, x[m], totals[w][m]));
         }
       }
     };

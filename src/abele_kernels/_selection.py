@@ -17,7 +17,7 @@ def available_kernels() -> tuple[str, ...]:
 def kernel_name() -> str:
     """The path that a program traced now takes on JAX's default device."""
     on_cpu = cpu_kernel()
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     platform = device if isinstance(device, str) else device.platform
     return on_cpu if platform == "cpu" else PLAIN_JAX
 

@@ -1,0 +1,53 @@
+"""A program for tests that need their own XLA thread pool. Its argument is the number of devices."""
+
+import functools
+import hashlib
+import itertools
+import os
+import sys
+
+import jax
+import numpy as np
+from jax import P
+
+from abele_kernels import available_kernels, int4_matmul
+from tests.abele_kernels.int4_reference import assert_is_product, random_weights, random_x
+
+
+def print_digests(transposed):
+    """Products that are split between threads, many at once so that the pool is already busy."""
+    layer, narrow = random_weights(1031, 70, 32), random_weights(70, 3, 32)
+    cases = [(random_x(rows, layer, transposed), layer) for rows in (1, 3, 4, 9, 25)]
+    cases.append((random_x(1003, narrow, transposed), narrow))
+    cases.append((cases[0][0] * np.float32(1e-37), layer))
+    cases.append((cases[1][0] * np.float32([[1], [np.inf], [1]]), layer))
+    run = jax.jit(lambda cases: [int4_matmul(x, *weights, transposed=transposed) for x, weights in cases])
+    for y in run(cases):
+        print(hashlib.sha256(np.asarray(y)).hexdigest())
+
+
+def check_shard_map(transposed):
+    """Each device has its own rows and the same weights, and the loop's carry must keep its type."""
+    weights = random_weights(1088, 17, 64)
+    x = random_x(4, weights, transposed)
+
+    @jax.jit
+    @functools.partial(
+        jax.shard_map,
+        mesh=jax.sharding.Mesh(jax.devices(), "rows"),
+        in_specs=(P("rows"), P()),
+        out_specs=P("rows"),
+    )
+    def run(x, weights):
+        return jax.lax.fori_loop(0, 1, lambda _, x: int4_matmul(x, *weights, transposed=transposed), x)
+
+    assert_is_product(run(x, weights), x, weights, transposed)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
+    for kernel, transposed in itertools.product(available_kernels(), [True, False]):
+        os.environ["ABELE_KERNEL"] = kernel
+        check_shard_map(transposed)
+        if kernel != "xla":
+            print_digests(transposed)
