@@ -15,13 +15,17 @@ from popxl_addons.ops.group_quantize_decompress._matrix import CompressedMatrix
 __all__ = ["group_quantize_compress_numpy", "group_quantize_decompress", "group_quantize_decompress_numpy"]
 
 
-def _infer(t: popxl.Tensor, group_scale: popxl.Tensor, group_bias: popxl.Tensor, dim: int) -> popxl.TensorSpec:
+def _infer(
+    t: popxl.Tensor, group_scale: popxl.Tensor, group_bias: popxl.Tensor, dim: int
+) -> popxl.TensorSpec:
     if t.rank != 3:
         raise NotImplementedError(f"Only a matrix can be decompressed, from codes of rank 3, not {t.shape}.")
     rows, groups, words = t.shape
     for name, part in (("group_scale", group_scale), ("group_bias", group_bias)):
         if part.shape not in ((rows, groups, 1), (rows, groups)):
-            raise ValueError(f"{name} must have shape {(rows, groups, 1)} or {(rows, groups)}, not {part.shape}.")
+            raise ValueError(
+                f"{name} must have shape {(rows, groups, 1)} or {(rows, groups)}, not {part.shape}."
+            )
         if part.dtype not in (popxl.float16, popxl.float32):
             raise TypeError(f"{name} must be float16 or float32, not {part.dtype.name}.")
     if t.dtype is not popxl.uint16:

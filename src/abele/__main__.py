@@ -1,0 +1,3 @@
+from abele.cli import main
+
+main()

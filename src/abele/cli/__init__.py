@@ -1,0 +1,26 @@
+"""The `abele` command."""
+
+import sys
+
+import typer
+
+from abele.cli.devices import devices
+from abele.cli.generate import generate
+from abele.errors import AbeleError
+
+app = typer.Typer(
+    help="Run language models with 4-bit weights.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(devices)
+
+
+def main() -> None:
+    """Run the command. What a user can put right ends it with one message and status 1."""
+    try:
+        app(prog_name="abele")
+    except AbeleError as error:
+        sys.exit(f"abele: {error}")

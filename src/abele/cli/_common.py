@@ -1,0 +1,62 @@
+"""What the verbs share: options, and progress on stderr."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Self
+
+import typer
+
+from abele.errors import AbeleError
+from abele_kernels import kernel_name
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def checked_kernel() -> str:
+    """The kernel in use, unless `ABELE_KERNEL` names one that cannot run."""
+    try:
+        return kernel_name()
+    except ValueError as error:
+        raise AbeleError(str(error)) from error
+
+
+class ProgressDisplay:
+    """A bar that vanishes when `clear`ed on a terminal, and elsewhere a line for each stage."""
+
+    def __init__(self) -> None:
+        self._stage: str | None = None
+        self._bar: Progress | None = None
+
+    def __call__(self, stage: str, done: float | None) -> None:
+        if stage != self._stage:
+            self.clear()
+            self._stage = stage
+            # The hub's client draws bars of its own.
+            if sys.stderr.isatty() and stage != "Downloading":
+                self._start_bar(stage, None if done is None else 1)
+            else:
+                print(f"{stage}...", file=sys.stderr, flush=True)
+        if self._bar and done is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done)
+
+    def _start_bar(self, stage: str, total: float | None) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        self._bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self._bar.add_task(stage, total=total)
+        self._bar.start()
+
+    def clear(self) -> None:
+        """Remove the bar, before anything else is printed."""
+        if self._bar:
+            self._bar.stop()
+        self._stage = self._bar = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.clear()

@@ -1,0 +1,1 @@
+"""Language models: their architectures, loading and generation."""

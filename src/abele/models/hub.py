@@ -1,0 +1,38 @@
+"""Downloading models from the Hugging Face hub."""
+
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from abele._files import read_json
+from abele.errors import AbeleError
+from abele.models.config import Config
+from abele.models.registry import architecture_of
+from abele.models.tokenizer import TOKENIZER_FILES
+from abele.quantize import saved
+
+
+def download(name: str) -> Path:
+    """A folder with the model of this name. One that cannot run is refused before its weights are fetched."""
+    try:
+        architecture_of(Config(read_json(Path(hf_hub_download(name, "config.json"))), f"The model {name}"))
+        wanted = ["config.json", *TOKENIZER_FILES, "model*.safetensors*", *saved.FILES]
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
+    except errors.HFValidationError as error:
+        raise AbeleError(f"{name} is neither a folder nor the name of a model on the hub.") from error
+    except errors.GatedRepoError as error:
+        raise AbeleError(f"{name} is gated. Ask for access on the hub, and run `hf auth login`.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise AbeleError(
+            f"{name} is not a folder, and the hub has no such model that you may read."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise AbeleError(
+            f"The hub has no config.json for {name}, so it is not a model that can run."
+        ) from error
+    except AbeleError:
+        raise
+    except Exception as error:
+        # The hub's HTTP client, and so the types of its errors, change between its releases.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise AbeleError(f"{name} is not a folder, and could not be fetched from the hub: {cause}") from error

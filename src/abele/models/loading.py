@@ -1,0 +1,113 @@
+"""From the name of a model to the model, by way of the cache."""
+
+import hashlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+from abele._files import cache_folder
+from abele._progress import Progress, silent
+from abele.errors import AbeleError
+from abele.models import conversion
+from abele.models.architecture import Architecture, role_of
+from abele.models.checkpoint import Checkpoint
+from abele.models.config import Config
+from abele.models.model import Model
+from abele.models.programs import Network
+from abele.models.registry import architecture_of
+from abele.models.tokenizer import Tokenizer
+from abele.quantize import saved
+from abele.quantize.formats import Float32
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    quantize: bool = True,
+    int8_activations: bool = True,
+    progress: Progress = silent,
+) -> Model:
+    """Open a language model from a folder or from the Hugging Face hub.
+
+    Args:
+        model: A folder, or else a name on the hub.
+        quantize: Run float weights in 4 bits. The result is cached, so that later loads only map it.
+        int8_activations: Round the inputs of quantised layers to 8 bits, which is faster.
+        progress: Called with the name of a long stage, and the fraction of it done or None.
+
+    Raises:
+        AbeleError: If the model cannot be found, read or run.
+    """
+    name = os.fspath(model)
+    folder = _quantised(name, progress) if quantize else _original(name, progress)
+    architecture = _architecture_in(folder)
+    if saved.is_saved(folder):
+        if not quantize:
+            raise AbeleError(f"{name} holds only quantised weights, so it cannot run unquantised.")
+        weights = saved.SavedWeights(folder)
+        weights.check(architecture.arrays(weights.formats))
+        network = Network(architecture, weights.formats, weights.array, int8_activations)
+    else:
+        origins = architecture.origins()
+        formats = {role_of(name): Float32() for name, origin in origins.items() if origin.is_matrix}
+        network = Network(architecture, formats, Checkpoint(folder, origins).array, int8_activations=False)
+    return Model(network, Tokenizer(folder), progress)
+
+
+def _architecture_in(folder: Path) -> Architecture:
+    return architecture_of(Config.read(folder / "config.json"))
+
+
+def _original(name: str, progress: Progress) -> Path:
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return path
+    if os.path.exists(path):
+        raise AbeleError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+    # Importing the hub's client takes longer than opening a cached model.
+    from abele.models.hub import download
+
+    progress("Downloading", None)
+    return download(name)
+
+
+def _quantised(name: str, progress: Progress) -> Path:
+    """A folder in the saved form for the model, which is made if the cache has none."""
+    path = Path(os.path.expanduser(name))
+    is_local = os.path.isdir(path)
+    if is_local and saved.is_saved(path):
+        return path
+    label = re.sub(r"[^\w.-]+", "-", path.absolute().name, flags=re.ASCII)[:64]
+    versions = cache_folder() / "models" / f"{label}-{_digest(path.resolve() if is_local else name)}"
+    target = versions / _digest(saved.VERSION, conversion.METHOD, _listing(path) if is_local else None)
+    if saved.is_saved(target):
+        return target
+
+    source = _original(name, progress)
+    if saved.is_saved(source):
+        return source
+    architecture = _architecture_in(source)
+    try:
+        conversion.convert(source, target, architecture, conversion.usual_formats(architecture), progress)
+    except OSError as error:
+        # Another process may have finished the same work first.
+        if not saved.is_saved(target):
+            raise AbeleError(
+                f"Cannot keep the quantised model in {target}: {error}. ABELE_CACHE_DIR can name another folder."
+            ) from error
+    for outdated in versions.glob("[!.]*"):
+        if outdated != target:
+            shutil.rmtree(outdated, ignore_errors=True)
+    return target
+
+
+def _listing(folder: Path) -> list[tuple[str, int, int]]:
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    return [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in files]
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:12]

@@ -1,0 +1,149 @@
+"""A loaded language model."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from abele._progress import Progress
+from abele.errors import AbeleError
+from abele.models.programs import Decoder, Network, Scorer
+from abele.models.sampling import Sampler
+from abele.models.tokenizer import Message, Tokenizer
+from abele_kernels import kernel_name
+
+# Each capacity is a program to compile, so they are powers of two from here.
+_SMALLEST_CAPACITY = 2048
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A model's reply.
+
+    Attributes:
+        text: The reply, without the token that ended it.
+        tokens: How many tokens were generated, with that one.
+        prompt_tokens: How many the prompt had, with the chat template's.
+        finish_reason: "stop" if the model ended the reply, or "length" if a limit did.
+        tokens_per_second: The speed of decoding alone.
+        prompt_tokens_per_second: The speed of reading the part of the prompt that was not cached.
+        kernel: The instruction set or device that multiplied by the quantised weights.
+    """
+
+    text: str
+    tokens: int
+    prompt_tokens: int
+    finish_reason: str
+    tokens_per_second: float
+    prompt_tokens_per_second: float
+    kernel: str
+
+
+class Model:
+    """What `abele.load` returns. It compiles on first use, and serves one thread at a time."""
+
+    def __init__(self, network: Network, tokenizer: Tokenizer, progress: Progress) -> None:
+        self._network, self._tokenizer, self._progress = network, tokenizer, progress
+        self._decoder: Decoder | None = None
+        self._scorer: Scorer | None = None
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._network.architecture.context
+
+    def generate(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.7,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        on_text: Callable[[str], object] | None = None,
+    ) -> Generation:
+        """Reply to a user's text, or to a conversation of `{"role": ..., "content": ...}` messages.
+
+        A model that has no chat template continues the text. A `temperature` of 0 always takes the
+        likeliest token. `on_text` is given each piece of the reply as it is made.
+        """
+        sample = Sampler(temperature, top_p, seed)
+        if max_tokens < 1:
+            raise AbeleError(f"At least one token must be generated, not {max_tokens}.")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        tokens = self._checked(self._tokenizer.encode_chat(messages), "prompt", room=1)
+        max_tokens = min(max_tokens, self.context - len(tokens))
+        decoder = self._decoder_for(len(tokens) + max_tokens)
+        stops, text_of = self._tokenizer.stop_tokens, self._tokenizer.stream()
+
+        unread = tokens[decoder.restart(tokens) :]
+        started = time.perf_counter()
+        logits = decoder.append(unread)
+        prompt_read = time.perf_counter()
+        reply: list[int] = []
+        shown = ""
+        for _ in range(max_tokens):
+            token = sample(logits)
+            if token not in stops:
+                reply.append(token)
+                if on_text and (piece := text_of(token)):
+                    shown += piece
+                    on_text(piece)
+            # The last token is cached too, for the next turn of a conversation.
+            logits = decoder.append([token])
+            if token in stops:
+                break
+        finished = time.perf_counter()
+
+        text = self._tokenizer.decode(reply)
+        if on_text and text[len(shown) :]:
+            on_text(text[len(shown) :])
+        generated = len(decoder.tokens) - len(tokens)
+        return Generation(
+            text,
+            generated,
+            len(tokens),
+            "stop" if token in stops else "length",
+            generated / (finished - prompt_read),
+            len(unread) / (prompt_read - started),
+            kernel_name() if self._network.is_quantised else "xla",
+        )
+
+    def logits(self, tokens: Sequence[int], *, cache: bool = False) -> np.ndarray:
+        """The float32 logits `(len(tokens), vocabulary)` of the token after each of `tokens`.
+
+        They come from one pass, which is compiled for this length, or with `cache` from a step for each.
+        """
+        tokens = self._checked([int(token) for token in tokens], "input", room=0)
+        if cache:
+            decoder = self._decoder_for(len(tokens))
+            decoder.restart(tokens[:1])
+            return np.stack([decoder.append([token]) for token in tokens])
+        if self._scorer is None or self._scorer.length != len(tokens):
+            self._scorer = None
+            self._progress("Compiling", None)
+            self._scorer = Scorer(self._network, len(tokens))
+        return self._scorer.logits(tokens)
+
+    def _checked(self, tokens: list[int], role: str, room: int) -> list[int]:
+        if not tokens:
+            raise AbeleError(f"The {role} is empty.")
+        if len(tokens) + room > self.context:
+            raise AbeleError(
+                f"The {role} is too long: it has {len(tokens)} tokens, and the model's context of "
+                f"{self.context} allows {self.context - room}."
+            )
+        vocabulary = self._network.architecture.vocabulary
+        if outside := [token for token in tokens if not 0 <= token < vocabulary]:
+            raise AbeleError(f"The {role} has the token {outside[0]}, outside a vocabulary of {vocabulary}.")
+        return tokens
+
+    def _decoder_for(self, length: int) -> Decoder:
+        if self._decoder is None or self._decoder.capacity < length:
+            # Frees the old cache before the new one is made.
+            self._decoder = None
+            self._progress("Compiling", None)
+            capacity = min(self.context, max(_SMALLEST_CAPACITY, 1 << (length - 1).bit_length()))
+            self._decoder = Decoder(self._network, capacity)
+        return self._decoder

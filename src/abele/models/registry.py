@@ -1,0 +1,25 @@
+"""Choosing the architecture that a configuration names."""
+
+from collections.abc import Callable
+
+from abele.errors import AbeleError
+from abele.models.architecture import Architecture
+from abele.models.config import Config
+from abele.models.llama import Llama
+
+_ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+}
+
+
+def architecture_of(config: Config) -> Architecture:
+    """The architecture that `config` describes, if Abele can run it as described."""
+    kind = config.get("model_type", str)
+    if kind not in _ARCHITECTURES:
+        supported = ", ".join(_ARCHITECTURES)
+        raise AbeleError(f"{config.source} is of type {kind!r}, which is not supported: only {supported}.")
+    if "quantization_config" in config:
+        raise AbeleError(f"{config.source} is already quantised another way. Use the model's float version.")
+    return _ARCHITECTURES[kind](config)

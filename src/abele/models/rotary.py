@@ -1,0 +1,39 @@
+"""Rotary position embedding that pairs each value of a head with the one half a head away."""
+
+import numpy as np
+
+import popxl
+from abele.models.config import Config
+from popxl import Tensor, ops
+
+
+def frequencies(config: Config, head_width: int) -> np.ndarray:
+    """The angle by which each of the `head_width / 2` pairs turns from one position to the next."""
+    # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
+    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    for settings in (config, rope):
+        settings.one_of("partial_rotary_factor", 1.0)
+    base = rope.get("rope_theta", float, config.get("rope_theta", float, 10_000.0))
+    angles = base ** -(np.arange(0, head_width, 2) / head_width)
+
+    scaling = rope.one_of("rope_type" if "rope_type" in rope else "type", "default", "linear", "llama3")
+    if scaling == "linear":
+        angles /= rope.get("factor", float)
+    elif scaling == "llama3":
+        turns = rope.get("original_max_position_embeddings", int) * angles / (2 * np.pi)
+        bounds = (rope.get("low_freq_factor", float), rope.get("high_freq_factor", float))
+        angles *= np.interp(turns, bounds, (1 / rope.get("factor", float), 1))
+    return angles.astype(np.float32)
+
+
+def rotation(angles: np.ndarray, start: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The cosines and sines, each `(length, 1, pairs)`, of the positions from `start`."""
+    positions = ops.cast(start + popxl.constant(np.arange(length, dtype=np.int32)), popxl.float32)
+    turned = positions.reshape((length, 1, 1)) * popxl.constant(angles)
+    return ops.cos(turned), ops.sin(turned)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x`, of shape `(T, heads, 2 * pairs)`, turned by a `rotation`."""
+    first, second = ops.split(x, 2, axis=2)
+    return ops.concat([first * cos - second * sin, second * cos + first * sin], axis=2)

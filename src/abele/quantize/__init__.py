@@ -1,0 +1,1 @@
+"""How matrices are stored in few bits, and the folder that holds a quantised model."""
