@@ -1,0 +1,74 @@
+"""Making device data, and calling ops under the rules that they all share."""
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
+
+import torch_npu
+from reference import packed
+
+HALVES = st.sampled_from([torch.float16, torch.bfloat16])
+FLOATS = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+RNGS = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def npu(values, dtype=None):
+    return torch.as_tensor(values).to("npu", dtype)
+
+
+def scattered(rng, tensor):
+    """The same values, half of the time with gaps and an offset in memory."""
+    if tensor.ndim == 0 or rng.random() < 0.5:
+        return tensor
+    return torch.stack([torch.zeros_like(tensor), tensor], dim=-1)[..., 1]
+
+
+def activations(rng, shape, dtype, finite=False):
+    """A mix of exact halves, which tie, ordinary values, and values that saturate."""
+    kinds = [rng.integers(-17, 17, shape) / 2, rng.normal(0, 4, shape), rng.normal(0, 300, shape)]
+    if not finite:
+        kinds.append(rng.choice([np.nan, np.inf, -np.inf, 0.0, -0.0, 127.5, -128.5, 3e9, -3e9], shape))
+    return scattered(rng, npu(np.choose(rng.integers(len(kinds), size=shape), kinds), dtype))
+
+
+def factors(rng, shape, dtype):
+    """A mix of values that keep ties, zero among them, and ones that make products round."""
+    keeps_ties = rng.choice([1, 1, -1, 0.5, 2, 3, 0], shape)
+    return scattered(rng, npu(np.where(rng.random(shape) < 0.6, keeps_ties, rng.normal(0, 2, shape)), dtype))
+
+
+def group_ends(rng, groups, rows, dtype):
+    """End rows, which repeat often enough to give leading, inner and trailing empty groups."""
+    return scattered(rng, npu([*sorted(rng.integers(0, rows + 1, groups - 1).tolist()), rows], dtype))
+
+
+def matmul_operand(codes, layout):
+    if layout == "int8":
+        return npu(codes, torch.int8)
+    if layout == "int4":
+        return npu(packed(codes))
+    # Transposed before the move, whose strides have to survive it.
+    return torch.from_numpy(packed(np.ascontiguousarray(codes.swapaxes(-1, -2)))).mT.npu()
+
+
+def call(name, *args, **kwargs):
+    """Call an op, and check that it leaves its inputs alone and returns new device tensors."""
+    inputs = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    before = [tensor.cpu() for tensor in inputs]
+    result = getattr(torch_npu, name)(*args, **kwargs)
+    for tensor, original in zip(inputs, before, strict=True):
+        torch.testing.assert_close(tensor.cpu(), original, rtol=0, atol=0, equal_nan=True)
+    for output in tree_leaves(result):
+        assert output.is_npu
+        assert not any(output.untyped_storage() is tensor.untyped_storage() for tensor in inputs)
+    return result
+
+
+def assert_same(tensor, expected):
+    np.testing.assert_array_equal(tensor.cpu().numpy(), expected, strict=True)
+
+
+def assert_same_halves(tensor, expected, dtype):
+    assert tensor.dtype == dtype
+    assert_same(tensor.float(), expected)
