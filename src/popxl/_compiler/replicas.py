@@ -31,6 +31,10 @@ class Replicas:
         """Whether `condition` holds on some replica. All get one answer, so they can branch together."""
         return lax.pmax(condition.astype(jnp.int32), AXIS) > 0 if self.count > 1 else condition
 
+    def everyone(self, x: jax.Array) -> jax.Array:
+        """The `x` of every replica, stacked in order. Under `vmap` this moves no data."""
+        return lax.all_gather(x, AXIS) if self.count > 1 else x[None]
+
     def all_gather(self, x: jax.Array, group: ReplicaGrouping) -> jax.Array:
         """The `x` of each member of this replica's group, stacked in order of rank."""
         if group.group_size == 1:
@@ -45,18 +49,31 @@ class Replicas:
             return reduce(x[None], axis=0)
         return self._own(reduce(self._by_group(x, group), axis=1), group)
 
+    def reduce_scatter(
+        self, chunks: jax.Array, group: ReplicaGrouping, reduce: Callable[..., jax.Array] = jnp.sum
+    ) -> jax.Array:
+        """The entry of `all_reduce(chunks)` at this replica's rank. No replica holds the other entries."""
+        if group.group_size == 1:
+            return reduce(chunks, axis=0)
+        reduced = reduce(self._by_group(chunks, group), axis=1).reshape(self.count, *chunks.shape[1:])
+        return _entry(reduced, self._group_index(group) * group.group_size + self.rank(group))
+
     def _by_group(self, x: jax.Array, group: ReplicaGrouping) -> jax.Array:
-        """Every replica's `x`, as `(groups, group size, *x.shape)`. Under `vmap` this moves no data."""
+        """Every replica's `x`, as `(groups, group size, *x.shape)`."""
         stride, size = group.stride, group.group_size
         if self.count % (stride * size):
             raise popart_exception(f"{group} does not fit the program's {self.count} replicas.")
         blocks = self.count // (stride * size)
-        everyone = lax.all_gather(x, AXIS).reshape(blocks, size, stride, *x.shape)
+        everyone = self.everyone(x).reshape(blocks, size, stride, *x.shape)
         return everyone.swapaxes(1, 2).reshape(blocks * stride, size, *x.shape)
 
-    def _own(self, per_group: jax.Array, group: ReplicaGrouping) -> jax.Array:
-        if len(per_group) == 1:
-            return per_group[0]
+    def _group_index(self, group: ReplicaGrouping) -> jax.Array:
         index, stride = self.index(), group.stride
-        own = index % stride + stride * (index // (stride * group.group_size))
-        return lax.dynamic_index_in_dim(per_group, own, keepdims=False, allow_negative_indices=False)
+        return index % stride + stride * (index // (stride * group.group_size))
+
+    def _own(self, per_group: jax.Array, group: ReplicaGrouping) -> jax.Array:
+        return per_group[0] if len(per_group) == 1 else _entry(per_group, self._group_index(group))
+
+
+def _entry(x: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)

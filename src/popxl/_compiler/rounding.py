@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from popxl._compiler.random_bits import uniform
+
 
 def round_stochastically(x: jax.Array, run: jax.Array, draw: jax.Array) -> jax.Array:
     """One of the two float16 neighbours of each float32 element, chosen so that the mean is exact.
@@ -10,11 +12,10 @@ def round_stochastically(x: jax.Array, run: jax.Array, draw: jax.Array) -> jax.A
     The random bits depend only on the run, the draw within it and the position, and never on the
     replica, so copies of a variable that get the same update stay equal.
     """
-    key = jax.random.wrap_key_data(jnp.stack([run, draw.astype(jnp.uint32)]), impl="threefry2x32")
     nearest = x.astype(jnp.float16)
     error = x - nearest.astype(jnp.float32)
     # Within one sign, neighbouring floats have neighbouring bit patterns.
     step = jnp.where(jnp.abs(x) > jnp.abs(nearest.astype(jnp.float32)), 1, -1).astype(jnp.int16)
     other = (nearest.view(jnp.int16) + step).view(jnp.float16)
     chance = error / (other.astype(jnp.float32) - nearest.astype(jnp.float32))
-    return jnp.where(jax.random.uniform(key, x.shape, jnp.float32) < chance, other, nearest)
+    return jnp.where(uniform(run, draw.astype(jnp.uint32), x.shape) < chance, other, nearest)

@@ -1,0 +1,1 @@
+"""The implementation of `popxl.ops.var_updates`."""

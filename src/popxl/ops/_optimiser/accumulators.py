@@ -1,0 +1,123 @@
+"""Ops that add to, average into, scale or overwrite a tensor in place."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from popxl import dtypes
+from popxl._ir.checks import check_membership
+from popxl._ir.context import CONTEXT
+from popxl._ir.primitive import Primitive
+from popxl._ir.tensor import Tensor
+from popxl.errors import popart_exception
+from popxl.ops._optimiser.operands import LoweredScalar, Scalar, fitted, is_number, parameter, scalar
+from popxl.ops._rules import checked_axis, like_input
+from popxl.tensor import constant
+
+
+def _scaled(x: jax.Array, f: LoweredScalar) -> jax.Array:
+    """`f * x`. The number 0 clears even NaN, and a whole factor keeps integers exact."""
+    if is_number(f, 0):
+        return jnp.zeros_like(x)
+    is_whole = f.is_integer() if isinstance(f, float) else jnp.issubdtype(f.dtype, jnp.integer)
+    if is_whole and jnp.issubdtype(x.dtype, jnp.integer):
+        return x * jnp.asarray(int(f) if isinstance(f, float) else f).reshape(()).astype(x.dtype)
+    return x * scalar(f)
+
+
+def _mean(t: jax.Array, x: jax.Array, step: LoweredScalar) -> jax.Array:
+    share = 1 / (scalar(step) + 1)
+    return (1 - share) * t + share * x
+
+
+_UPDATES: dict[str, Callable[[jax.Array, jax.Array, LoweredScalar], jax.Array]] = {
+    "add": lambda t, x, f: t + _scaled(x, f),
+    "mean": _mean,
+    "moving_average": lambda t, x, f: scalar(f) * t + (1 - scalar(f)) * x,
+}
+
+
+def _accumulate(t: jax.Array, x: jax.Array, f: LoweredScalar, kind: str, squared: bool = False) -> jax.Array:
+    x = fitted(x, t.shape).astype(t.dtype)
+    return _UPDATES[kind](t, x * x if squared else x, f)
+
+
+def _sparse_accumulate(
+    t: jax.Array, x: jax.Array, indices: jax.Array, f: LoweredScalar, axis: int
+) -> jax.Array:
+    axis = checked_axis(axis, t.ndim)
+    x = fitted(x, (*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :])).astype(t.dtype)
+    chosen = t.at[(slice(None),) * axis + (indices,)]
+    return chosen.add(_scaled(x, f).astype(t.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def _copy(t: jax.Array, x: jax.Array) -> jax.Array:
+    if x.dtype != t.dtype:
+        raise popart_exception(f"{x.dtype} cannot be copied into {t.dtype}. Convert it with ops.cast.")
+    return fitted(x, t.shape)
+
+
+ACCUMULATE = Primitive("Accumulate", like_input, _accumulate, widen=True, in_place=True)
+SPARSE_ACCUMULATE = Primitive(
+    "PopartSparseAccumulate", like_input, _sparse_accumulate, widen=True, in_place=True
+)
+ACCUMULATOR_SCALE = Primitive("AccumulatorScale", like_input, _scaled, widen=True, in_place=True)
+COPY_VAR_UPDATE = Primitive("CopyVarUpdate", like_input, _copy, in_place=True)
+
+
+def accumulate_(t: Tensor, X: Tensor, f: Scalar | None = None) -> Tensor:
+    """`t += f * X`, where `X` is shaped like `t` and `f` is by default 1. Returns an alias of `t`."""
+    return ACCUMULATE(t, X, f=parameter(f, 1), kind="add")
+
+
+def accumulate_square_(t: Tensor, X: Tensor, f: Scalar = 1.0) -> Tensor:
+    """`t += f * X**2`, where `X` is shaped like `t`. Returns an alias of `t`."""
+    return ACCUMULATE(t, X, f=parameter(f, 1), kind="add", squared=True)
+
+
+def accumulate_mean_(t: Tensor, X: Tensor, step: Scalar) -> Tensor:
+    """Make `t`, the mean of `step` earlier values, the mean of those and `X`, of the same shape.
+
+    `step` is not incremented. Returns an alias of `t`.
+    """
+    step = step if isinstance(step, Tensor) else constant(step, dtypes.float32, name="step")
+    return ACCUMULATE(t, X, f=step, kind="mean")
+
+
+def accumulate_moving_average_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
+    """`t = f * t + (1 - f) * X`, where `X` is shaped like `t`. Returns an alias of `t`."""
+    return ACCUMULATE(t, X, f=parameter(f, 1), kind="moving_average")
+
+
+def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
+    """`t = f * t + (1 - f) * X**2`, where `X` is shaped like `t`. Returns an alias of `t`."""
+    return ACCUMULATE(t, X, f=parameter(f, 1), kind="moving_average", squared=True)
+
+
+def sparse_accumulate_(
+    t: Tensor, X: Tensor, indices: Tensor, axis: int = 0, f: Scalar | None = None, W: Tensor | None = None
+) -> Tensor:
+    """Add `f * X`, shaped like `gather(t, indices, axis)`, to those slices. Returns an alias of `t`.
+
+    Repeated indices accumulate, and those out of range add nothing. `W` is only recorded.
+    """
+    if W is not None:
+        check_membership(CONTEXT.graph, [("W", W)])
+    hints = {"W": None if W is None else W.id}
+    return SPARSE_ACCUMULATE(t, X, indices, f=parameter(f, 1), axis=axis, hints=hints)
+
+
+def accumulator_scale_(t: Tensor, f: Scalar) -> Tensor:
+    """`t *= f`, for `t` of any shape. The number 0 clears even NaN and infinity. Returns an alias of `t`."""
+    return ACCUMULATOR_SCALE(t, f=parameter(f, 1))
+
+
+def accumulator_zero_(t: Tensor) -> Tensor:
+    """Fill `t`, of any shape, with zeros. Returns an alias of `t`."""
+    return accumulator_scale_(t, 0)
+
+
+def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
+    """Overwrite `t` with `X`, which has its shape and dtype and may overlap it. Returns an alias of `t`."""
+    return COPY_VAR_UPDATE(t, X)
