@@ -1,0 +1,26 @@
+"""Graphs that do one thing to each tensor of a tree."""
+
+from collections.abc import Callable
+
+import popxl
+from popxl_addons.graph import GraphWithNamedArgs
+from popxl_addons.named_tensors import NamedTensors
+
+
+def mapping_graph(
+    graph_name: str, tensors: NamedTensors, function: Callable[[str, popxl.Tensor], popxl.Tensor]
+) -> tuple[GraphWithNamedArgs, list[str]]:
+    """A graph with a named input like each of `tensors`, and `function(name, input)` as the outputs.
+
+    Inputs and outputs are sorted by name, and the names are returned with the graph.
+    """
+    names, examples = tensors.unpack()
+    graph = popxl.gir().create_empty_graph(graph_name)
+    with graph:
+        inputs = [
+            popxl.graph_input(t.shape, t.dtype, name, meta_shape=t.meta_shape)
+            for name, t in zip(names, examples, strict=True)
+        ]
+        for name, t in zip(names, inputs, strict=True):
+            popxl.graph_output(function(name, t))
+    return GraphWithNamedArgs(graph, NamedTensors.pack(names, inputs)), list(names)
