@@ -1,5 +1,10 @@
 """Making device data, and calling ops under the rules that they all share."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import torch
 from hypothesis import strategies as st
@@ -8,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import torch_npu
 from reference import packed
 
+PACKAGE = Path(torch_npu.__file__).parent
 HALVES = st.sampled_from([torch.float16, torch.bfloat16])
 FLOATS = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 RNGS = st.integers(0, 2**32).map(np.random.default_rng)
@@ -72,3 +78,11 @@ def assert_same(tensor, expected):
 def assert_same_halves(tensor, expected, dtype):
     assert tensor.dtype == dtype
     assert_same(tensor.float(), expected)
+
+
+def run_python(*arguments, **environment):
+    """The output of a fresh interpreter, which finds this `torch_npu` unless told otherwise."""
+    environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent)} | environment
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
