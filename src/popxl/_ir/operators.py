@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from popxl import dtypes
+
 if TYPE_CHECKING:
     from popxl._ir.tensor import Tensor
 
@@ -16,9 +20,15 @@ def _ops() -> Any:
     return ops
 
 
+def _power_operand(t: Tensor, other: Any) -> Tensor:
+    # Truncating would turn `n ** 0.5` into `n ** 0` in silence. As a float, `pow` refuses it.
+    is_float = isinstance(other, float | np.floating)
+    return t._ensure_tensor(other, dtypes.float32 if is_float and t.dtype.is_int else None)
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def operator(self: Tensor, other: Any) -> Tensor:
-        other = self._ensure_tensor(other)
+        other = _power_operand(self, other) if name == "pow" else self._ensure_tensor(other)
         return getattr(_ops(), name)(*((other, self) if reflected else (self, other)))
 
     return operator
@@ -54,6 +64,7 @@ class TensorOperators:
 
     # Without these, Python would iterate through `__getitem__`, adding ops as it went.
     __iter__ = None
+    __reversed__ = None
     __contains__ = None
 
     @property

@@ -17,9 +17,11 @@ from popxl.ops.pooling import *
 from popxl.ops.printing import *
 from popxl.ops.products import *
 from popxl.ops.random import *
+from popxl.ops.ranking import *
 from popxl.ops.reductions import *
 from popxl.ops.resampling import *
 from popxl.ops.scatters import *
 from popxl.ops.shapes import *
 from popxl.ops.slices import *
 from popxl.ops.transfers import *
+from popxl.ops.windows import *

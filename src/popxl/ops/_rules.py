@@ -1,6 +1,6 @@
 """Shape rules, and ways of defining primitives, that many ops share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -60,3 +60,14 @@ def required_tensor(t: Any, parameter: str = "t") -> Tensor:
     if not isinstance(t, Tensor):
         raise TypeError(f"`{parameter}` must be a popxl.Tensor, not {type(t).__name__}.")
     return t
+
+
+def with_extent(shape: Shape, axis: int, *extents: int) -> Shape:
+    """`shape` with `extents` in place of its entry at the non-negative `axis`."""
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def listed(values: Any) -> list[Any]:
+    """The items of an argument that may be one value or several."""
+    is_collection = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    return list(values) if is_collection else [values]

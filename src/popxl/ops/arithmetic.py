@@ -1,17 +1,34 @@
-"""The arithmetic that gradients themselves are summed and scaled with."""
+"""Arithmetic on broadcast tensors."""
 
 from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from popxl._ir.gradients import GradOp, derived
+from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import broadcast, elementwise
+from popxl.ops._rules import broadcast, broadcast_shape, elementwise, required_tensor
+from popxl.ops.logic import equal, kept_where
 
-__all__ = ["add", "add_", "div", "fmod", "mul", "negate", "sub"]
+__all__ = [
+    "add",
+    "add_",
+    "div",
+    "fmod",
+    "maximum",
+    "mul",
+    "negate",
+    "pow",
+    "scaled_add",
+    "scaled_add_",
+    "sub",
+]
 
 
 def _into_lhs(lhs: Tensor, rhs: Tensor) -> TensorSpec:
@@ -28,6 +45,31 @@ def _divide(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     return lax.div(*jnp.broadcast_arrays(lhs, rhs))
 
 
+def _base_gradient(dy: jax.Array, base: jax.Array, exponent: jax.Array) -> jax.Array:
+    return jnp.where(exponent == 0, 0, dy * exponent * base ** (exponent - 1))
+
+
+def _exponent_gradient(dy: jax.Array, base: jax.Array, exponent: jax.Array) -> jax.Array:
+    return jnp.where((base == 0) & (exponent >= 0), 0, dy * base**exponent * jnp.log(base))
+
+
+def _maximum_grad(op: GradOp, dy: Tensor) -> list[Tensor]:
+    return [kept_where(equal(t, op.output), dy) for t in op.inputs]
+
+
+def _scaled_sum_spec(x: Tensor, y: Tensor, **_: Any) -> TensorSpec:
+    broadcast_shape(x.shape, y.shape)
+    return x.spec
+
+
+def _scaled_sum(x: jax.Array, y: jax.Array, a: jax.Array | float, b: jax.Array | float) -> jax.Array:
+    if x.shape != y.shape:
+        raise popart_exception(f"scaled_add does not broadcast, so it cannot add {y.shape} to {x.shape}.")
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    a, b = (jnp.asarray(factor, wide).reshape(()) for factor in (a, b))
+    return a * x.astype(wide) + b * y.astype(wide)
+
+
 ADD = elementwise("Add", jnp.add, grad=lambda op, dy: (dy, dy))
 ADD_ = replace(ADD.as_modifier("AddLhsInplace"), infer=_into_lhs)
 SUB = elementwise("Sub", jnp.subtract, grad=lambda op, dy: (dy, -dy))
@@ -39,6 +81,17 @@ DIV = elementwise(
 )
 FMOD = elementwise("Fmod", jnp.fmod, grad=lambda op, dy: dy)
 NEGATE = elementwise("Neg", jnp.negative, grad=lambda op, dy: -dy)
+POW_BASE_GRAD = elementwise("PowArg0Grad", _base_gradient, grad=derived(0, 1, 2))
+POW_EXPONENT_GRAD = elementwise("PowArg1Grad", _exponent_gradient, grad=derived(0, 1, 2))
+POW = elementwise(
+    "Pow",
+    jnp.power,
+    grad=lambda op, dy: (POW_BASE_GRAD(dy, *op.inputs), POW_EXPONENT_GRAD(dy, *op.inputs)),
+    saves_all=True,
+)
+MAXIMUM = elementwise("Max", lambda *xs: reduce(jnp.maximum, xs), grad=_maximum_grad)
+SCALED_ADD = Primitive("ScaledAdd", _scaled_sum_spec, _scaled_sum)
+SCALED_ADD_ = SCALED_ADD.as_modifier("ScaledAddLhsInplace")
 
 
 def add(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -74,3 +127,28 @@ def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
 def negate(t: Tensor) -> Tensor:
     """`-t`, of the same shape."""
     return NEGATE(t)
+
+
+def pow(t: Tensor, e: Tensor | float) -> Tensor:
+    """`t` to the power `e`, broadcast as in NumPy. A number `e` is converted to the dtype of `t`."""
+    return POW(t, required_tensor(t)._ensure_tensor(e))
+
+
+def maximum(*ts: Tensor) -> Tensor:
+    """The largest of `ts` at each place, broadcast as in NumPy. Each that ties gets the whole gradient."""
+    if not ts:
+        raise ValueError("maximum needs at least one tensor.")
+    return MAXIMUM(*ts)
+
+
+def scaled_add(X: Tensor, Y: Tensor, a: Tensor | float = 1.0, b: Tensor | float = 1.0) -> Tensor:
+    """`a * X + b * Y` for `X` and `Y` of one shape, and scalars `a` and `b`.
+
+    It is computed in float32 and rounded once, to the dtype of `X`. No gradient flows through it.
+    """
+    return SCALED_ADD(X, Y, a=a, b=b)
+
+
+def scaled_add_(X: Tensor, Y: Tensor, a: Tensor | float = 1.0, b: Tensor | float = 1.0) -> Tensor:
+    """`scaled_add` written into `X`. Returns an alias of `X`."""
+    return SCALED_ADD_(X, Y, a=a, b=b)
