@@ -1,6 +1,9 @@
 """PopXL on JAX and XLA: build a program as explicit graphs in an `Ir`, and run it in a `Session`."""
 
+import inspect as _inspect
+
 from popxl import context, dtypes, errors, fp8_utils, ops, transforms, utils
+from popxl._compat import import_paths as _import_paths
 from popxl.context import (
     gcg,
     get_current_graph,
@@ -38,6 +41,7 @@ from popxl.dtypes import (
 from popxl.graph import Graph
 from popxl.ir import Ir
 from popxl.module import Module
+from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer, replica_sharded_buffer
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.session import Session
@@ -54,3 +58,14 @@ from popxl.tensor import (
     replica_sharded_variable,
     variable,
 )
+from popxl.tensorlocation import (
+    ExecutionContext,
+    ReplicatedTensorSharding,
+    TensorLocation,
+    TensorStorage,
+    TileSet,
+)
+
+__all__ = [name for name, member in vars().items() if name[0] != "_" and not _inspect.ismodule(member)]
+
+_import_paths.install()

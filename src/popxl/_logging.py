@@ -5,7 +5,12 @@ import sys
 
 LEVELS = ("TRACE", "DEBUG", "INFO", "WARN", "ERR", "CRITICAL", "OFF")
 
-_chosen_level: str | None = None
+# The level that the program chose, keyed by what the environment said then: the later setting wins.
+_chosen: dict[str, str] = {}
+
+
+def _environment_level() -> str:
+    return os.environ.get("POPART_LOG_LEVEL") or "WARN"
 
 
 def _rank(level: str) -> int:
@@ -14,15 +19,16 @@ def _rank(level: str) -> int:
     return LEVELS.index(level.upper())
 
 
-def set_level(level: str | None) -> None:
-    """Override the environment's level, or with None go back to it."""
-    global _chosen_level
-    _chosen_level = level and LEVELS[_rank(level)]
+def set_level(level: str) -> None:
+    """Override the environment's level, for as long as that stays the same."""
+    _chosen.clear()
+    _chosen[_environment_level()] = LEVELS[_rank(level)]
 
 
 def log(level: str, message: str) -> None:
     """Write one line, if `level` is enabled. The environment is read each time, as programs set it late."""
-    if _rank(level) < _rank(_chosen_level or os.environ.get("POPART_LOG_LEVEL") or "WARN"):
+    threshold = _environment_level()
+    if _rank(level) < _rank(_chosen.get(threshold, threshold)):
         return
     line = f"popxl {level}: {message}"
     destination = os.environ.get("POPART_LOG_DEST") or "stderr"

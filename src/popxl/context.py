@@ -71,14 +71,11 @@ def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[bool | None]:
     """
     if mode is None:
         raise TypeError("`None` cannot be passed to `in_sequence`; use True, False or 'pass'.")
-    if mode == "pass":
-        CONTEXT.chains.clear()
-    try:
-        with CONTEXT.using(in_sequence=None if mode == "pass" else mode):
-            yield CONTEXT.in_sequence
-    finally:
-        if CONTEXT.in_sequence is None:
-            CONTEXT.chains.clear()
+    if mode == "pass" and CONTEXT.graphs:
+        CONTEXT.chains.pop(CONTEXT.graph, None)
+    chains = {} if CONTEXT.in_sequence is None else CONTEXT.chains
+    with CONTEXT.using(in_sequence=None if mode == "pass" else mode, chains=chains):
+        yield CONTEXT.in_sequence
 
 
 def op_debug_context(name: str | Callable[..., Any]) -> Any:

@@ -1,11 +1,13 @@
 """The Ir: a whole program, as it is being built."""
 
+import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from popxl import _tracing
+from popxl import _dot, _tracing
 from popxl._ir.editing import remove_graph
 from popxl._ir.graph import Graph
 from popxl._ir.options import SessionOptions
@@ -123,14 +125,23 @@ class Ir:
         return [slot for op in ops if op.primitive.slots for slot in op.primitive.slots(op)]
 
     def dot_checkpoint(self, check: str, save_dir: Path | str | None = None) -> None:
-        """Write each graph as a Graphviz file, if `check` is enabled."""
-        raise NotImplementedError
+        """Write each graph as a Graphviz file, if `check` is enabled, in `save_dir` or else `logDir`.
 
-    @property
+        The option `dotChecks` and the variable `POPART_DOT_CHECKS` list the checks that are enabled.
+        If neither is set, this call enables them all.
+        """
+        if save_dir is not None:
+            Path(save_dir).mkdir(parents=True, exist_ok=True)
+            self._options.logDir = str(save_dir)
+        if not self._options.dotChecks and _dot.CHECKS_VARIABLE not in os.environ:
+            self._options.dotChecks = {"ALL"}
+        _dot.write_if_enabled(check, self._graphs.values(), self._options)
+
+    @cached_property
     def _pb_ir(self) -> Any:
         from popxl._compat import facades
 
-        return facades.of_ir(self)
+        return facades.IrFacade(self)
 
     def __eq__(self, value: object) -> bool:
         if not isinstance(value, Ir):

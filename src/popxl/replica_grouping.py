@@ -116,7 +116,7 @@ class ReplicaGrouping:
     def _to_variable_settings(self, retrieval_mode: str | None = None) -> Any:
         from popxl._compat import facades
 
-        return facades.VariableSettings(self, retrieval_mode)
+        return facades.VariableSettings(self)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplicaGrouping):

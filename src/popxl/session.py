@@ -7,15 +7,18 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from popxl import _dot
+from popxl._compiler.ambiguity import check_unambiguous
 from popxl._compiler.compile import compile_program
 from popxl._compiler.program import Program
+from popxl._devices import DeviceInfo, describe_device
 from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._logging import log
 from popxl._runtime import layout
-from popxl._runtime.devices import DeviceInfo, describe_device
 from popxl._runtime.host_io import HostIo
 from popxl._runtime.state import DeviceState
+from popxl.errors import popart_exception
 from popxl.ir import Ir
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Constant, HostScalarTensor, Tensor, Variable
@@ -41,11 +44,17 @@ class Session:
         if not any(graph._ops for graph in ir._graphs.values()):
             raise RuntimeError("The Ir has no ops, so there is nothing to run.")
         self._ir = ir
-        self._device = device_desc if isinstance(device_desc, DeviceInfo) else describe_device(device_desc)
         self._program = Program(ir, int8_activations)
+        if not isinstance(device_desc, DeviceInfo):
+            device_desc = describe_device(device_desc, self._program.ipus)
+        self._device = self._compiled_for = device_desc
+        _dot.write_if_enabled("Final", self._program.graphs, ir._options)
+        if ir._options.enableInplaceAmbiguityChecking:
+            for graph in self._program.graphs:
+                check_unambiguous(graph)
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
-        self._executable = compile_program(self._program)
+        self._executable = compile_program(self._program, self._device)
         ir._has_session = True
 
         self._can_fetch = all(v._data.flags.writeable for v in self._program.variables)
@@ -54,7 +63,7 @@ class Session:
         self._host_is_stale = False
         self._runs = 0
         if self.is_attached:
-            self.weights_from_host()
+            self._attach()
 
     @property
     def ir(self) -> Ir:
@@ -69,10 +78,18 @@ class Session:
     def __enter__(self) -> Self:
         was_attached = self.is_attached
         if not was_attached:
-            self._upload()
-            self._device.attach()
+            self._attach()
         self._was_attached_stack.append(was_attached)
         return self
+
+    def _attach(self) -> None:
+        device, wanted = self._device, self._compiled_for
+        if (device.type, device.numIpus) != (wanted.type, wanted.numIpus):
+            raise popart_exception(f"The session was compiled for {wanted}, and cannot attach to {device}.")
+        for variable in self._program.variables:
+            log("TRACE", f"Reusing TensorData for d2hWeightBuffer of tensor {variable.id}")
+        self._upload()
+        device.attach()
 
     def __exit__(self, exc_type: type[BaseException] | None, exc_value: object, exc_tb: object) -> None:
         if self._was_attached_stack.pop():
@@ -109,6 +126,9 @@ class Session:
     def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[list[jax.Array], np.ndarray]:
         self._require_attached("run")
         program, state = self._program, self._state
+        if not state.is_loaded:
+            # The device was attached by hand, or by another session.
+            self._upload()
         arguments = self._io.to_device(inputs or {}, downcast)
         run_number = np.uint32(self._runs % 2**32) if program.counts_runs else None
         self._runs += 1
@@ -225,6 +245,15 @@ class Session:
     def _require_attached(self, action: str) -> None:
         if not self.is_attached:
             raise ValueError(f"A session must be attached to {action}. Do it inside `with session:`.")
+
+    def _set_device(self, device: DeviceInfo) -> None:
+        self._device = device
+
+    @property
+    def _pb_session(self) -> Any:
+        from popxl._compat import sessions
+
+        return sessions.InferenceSession(self)
 
     def _full_input_shape(self, shape: Iterable[int]) -> Shape:
         return self._io.host_shape(shape)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes
+from popxl._devices import DeviceInfo, describe_device
 from popxl._host_data import as_array
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
@@ -68,6 +69,10 @@ def _check_memmap(array: np.memmap, dtype: dtypes.dtype | None) -> None:
     else:
         return
     raise ValueError(f"When passing a memory-mapped NumPy array, {fault}.")
+
+
+def _to_device_info(device_type: str, num_ipus: int = 1) -> DeviceInfo:
+    return describe_device(device_type, num_ipus)
 
 
 def table_to_string(rows: Sequence[Sequence[Any]], delimiter: str = " | ", header: bool = True) -> str:

@@ -1,11 +1,21 @@
-"""From a program to an XLA executable."""
+"""From a program to an XLA executable, through the cache if there is one."""
 
+import functools
+import hashlib
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from popxl._compiler.program import Program
+from popxl._compiler import fingerprint
+from popxl._compiler.cache import CacheEntry
+from popxl._compiler.program import Arrays, Program
+from popxl._devices import DeviceInfo
 from popxl._logging import log
+
+# Called as `Program` describes, with JAX's x64 mode set as the program needs.
+Executable = Callable[..., tuple[Arrays, Arrays, jax.Array]]
 
 
 def compiler_options(program: Program) -> dict[str, Any]:
@@ -21,9 +31,48 @@ def compiler_options(program: Program) -> dict[str, Any]:
     return options
 
 
-def compile_program(program: Program) -> jax.stages.Compiled:
-    """Lower and compile `program` for the default device."""
-    lowered = program.lower()
+def compile_program(program: Program, device: DeviceInfo) -> Executable:
+    """`program`, ready to run on JAX's default device. A hit in the cache neither traces nor compiles."""
+    options = program.ir._options
+    if not (options.enableEngineCaching and options.cachePath and device.is_hardware):
+        return _compile(program, program.lower())
+
+    lower = functools.cache(program.lower)
+    try:
+        content = fingerprint.structure(program)
+    except fingerprint.UnknownCode:
+        content = lower().as_text()
+    described = f"{device.type} {device.numIpus} {fingerprint.surroundings(program)} {content}"
+    entry = CacheEntry(options.cachePath, hashlib.sha256(described.encode()).digest())
+    if loaded := entry.load(functools.partial(_Deserialized, program)):
+        return loaded
+    compiled = _compile(program, lower())
+    if _stands_alone(lower()):
+        entry.save(compiled.runtime_executable().serialize())
+    return compiled
+
+
+def _compile(program: Program, lowered: jax.stages.Lowered) -> Any:
     log("INFO", "Starting compilation.")
     with jax.enable_x64(program.needs_64_bits):
         return lowered.compile(compiler_options(program))
+
+
+def _stands_alone(lowered: jax.stages.Lowered) -> bool:
+    """Whether the executable needs nothing of this process: no Python callback, no constant held by JAX."""
+    return re.search(r"custom_call @\w*callback|jax\.const\b", lowered.as_text()) is None
+
+
+class _Deserialized:
+    """An executable from XLA's bytes. JAX's own way of storing one is a pickle, so it is called directly."""
+
+    def __init__(self, program: Program, payload: bytes) -> None:
+        (self._device,) = jax.device_put(0).devices()
+        self._executable = self._device.client.deserialize_executable(payload, [self._device], None)
+        self._updated = len(program.updated)
+
+    def __call__(self, updated: Arrays, fixed: Arrays, inputs: list[Any], run_number: Any) -> Any:
+        streamed = jax.device_put(inputs if run_number is None else [*inputs, run_number], self._device)
+        results = self._executable.execute_sharded([*updated, *fixed, *streamed])
+        arrays = [array for (array,) in results.disassemble_into_single_device_arrays()]
+        return arrays[: self._updated], arrays[self._updated : -1], arrays[-1]

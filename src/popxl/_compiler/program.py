@@ -58,6 +58,14 @@ class Program:
         self.counters = [slot for slot in slots if isinstance(slot, Counter)]
         self.counts_runs = RunNumber() in slots
 
+    @property
+    def ipus(self) -> int:
+        """How many IPUs the program is laid out for, as a power of two."""
+        outputs = (t for graph in self.graphs for op in graph._ops for t in op.outputs)
+        placements = [t._placement for t in outputs] + [op.placement for g in self.graphs for op in g._ops]
+        highest = max((placement.ipu or 0 for placement in placements if placement), default=0)
+        return 1 << ((highest + 1) * self.replicas - 1).bit_length()
+
     def _is_the_same_everywhere(self, key: Tensor | ConstantData) -> bool:
         if isinstance(key, ConstantData):
             return True
@@ -89,7 +97,7 @@ class Program:
         ]
         run_number = jax.ShapeDtypeStruct((), np.uint32) if self.counts_runs else None
         with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
-            return jax.jit(function, donate_argnums=0).lower(*arguments, run_number)
+            return jax.jit(function, donate_argnums=0, keep_unused=True).lower(*arguments, run_number)
 
     def _run_one_replica(
         self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: jax.Array | None

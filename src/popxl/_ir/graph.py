@@ -170,7 +170,7 @@ class Graph:
     def _pb_graph(self) -> Any:
         from popxl._compat import facades
 
-        return facades.of_graph(self)
+        return facades.GraphFacade(self)
 
     def __enter__(self) -> Graph:
         if CONTEXT.graphs and CONTEXT.ir is not self._ir:

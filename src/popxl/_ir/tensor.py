@@ -151,12 +151,14 @@ class Tensor(TensorOperators):
     def _pb_tensor(self) -> Any:
         from popxl._compat import facades
 
-        return facades.of_tensor(self)
+        return facades.TensorFacade(self)
 
     def _ensure_tensor(self, value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
         """`value` if it is a Tensor, otherwise a constant of `dtype`, by default this tensor's."""
         if isinstance(value, Tensor):
             return value
+        if value is None:
+            raise TypeError(f"The other operand of {self} is None.")
         data = to_numpy(value, dtype or self._dtype, copy=False)
         if data.size == 0:
             raise ValueError(f"The other operand of {self} has no elements.")

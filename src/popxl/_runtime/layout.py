@@ -68,9 +68,9 @@ def _reads_each_replica(variable: Variable) -> bool:
 
 
 def read_back(variable: Variable) -> np.ndarray:
-    """The host copy itself or, for a variable that is read from all replicas, a new array of theirs."""
+    """The host copy itself, or a new array if it is read from all replicas or grouped irregularly."""
     if not _reads_each_replica(variable):
-        return variable._data
+        return variable._data if variable.replica_grouping.is_const else variable._data.copy()
     everyone = variable._fetched_replicas
     if everyone is None:
         everyone = _rows(variable)[_assignment(variable, variable.ir.replication_factor)]

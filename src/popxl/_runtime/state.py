@@ -19,11 +19,13 @@ class DeviceState:
         self._program = program
         self.updated: list[jax.Array] = []
         self.fixed: list[jax.Array] = []
+        self.is_loaded = False
         self._remote: dict[RemoteData, list[tuple[Variable, int]]] = {}
+        used = set(program.updated)
         for variable in program.variables:
             if variable._resident is None and variable._remote is not None:
                 buffer, offset = variable._remote
-                if not 0 <= offset < buffer.entries:
+                if RemoteData(buffer) in used and not 0 <= offset < buffer.entries:
                     raise popart_exception(f"{variable} is at offset {offset}, which is outside {buffer}.")
                 self._remote.setdefault(RemoteData(buffer), []).append((variable, offset))
 
@@ -37,10 +39,11 @@ class DeviceState:
             # to XLA to overwrite, so XLA must own it.
             self.fixed = [jax.device_put(self._initial(key)) for key in program.fixed]
             self.updated = [_owned(self._initial(key, previous.pop(key, None))) for key in program.updated]
+        self.is_loaded = True
 
     def fetch(self) -> None:
         """Overwrite the host copy of every variable that the program can have changed."""
-        for key, array in zip(self._program.updated, self.updated, strict=True):
+        for key, array in zip(self._program.updated, self.updated, strict=self.is_loaded):
             replicas = self._by_replica(np.asarray(array))
             if isinstance(key, Tensor):
                 layout.gather(self._program.residents[key], replicas)
@@ -50,7 +53,7 @@ class DeviceState:
 
     def release(self) -> None:
         """Free the device's memory."""
-        self.updated, self.fixed = [], []
+        self.updated, self.fixed, self.is_loaded = [], [], False
 
     def _by_replica(self, array: np.ndarray) -> np.ndarray:
         return array if self._program.replicas > 1 else array[None]

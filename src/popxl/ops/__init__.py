@@ -1,5 +1,7 @@
 """The ops. Each adds to the current graph; a name that ends in `_` is a view or works in place."""
 
+import inspect as _inspect
+
 from popxl.ops import collectives, subscript, utils, var_updates
 from popxl.ops.arithmetic import *
 from popxl.ops.branches import *
@@ -25,3 +27,7 @@ from popxl.ops.shapes import *
 from popxl.ops.slices import *
 from popxl.ops.transfers import *
 from popxl.ops.windows import *
+
+# Without this, a star import would bring in submodules too, such as `random`.
+__all__ = [name for name, member in vars().items() if name[0] != "_" and not _inspect.ismodule(member)]
+__all__ += ["collectives", "var_updates"]

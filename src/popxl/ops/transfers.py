@@ -90,6 +90,7 @@ REMOTE_STORE = Primitive(
     "RemoteStore", _entry_storable, _remote_store, contextual=True, slots=_remote_slots, same_placement=False
 )
 REMOTE_CODE_LOAD = Primitive("RemoteCodeLoad", lambda: (), lambda: ())
+EXCHANGES = (HOST_LOAD, HOST_STORE, REMOTE_LOAD, REMOTE_LOAD_, REMOTE_STORE, REMOTE_CODE_LOAD)
 
 
 def _check_stream(stream: object, kind: type[Stream]) -> None:

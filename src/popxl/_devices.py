@@ -1,8 +1,12 @@
 """The device that a program names. Whatever it says, the program runs on JAX's default device."""
 
 import enum
+import re
 from dataclasses import dataclass
 from typing import Self
+
+# The systems that a program can be compiled for without having one.
+_OFFLINE_SYSTEM = re.compile(r"ipu:?\d+|(ipu|bow)-(pod|m?2000)\w*|c600", re.IGNORECASE)
 
 
 class DeviceType(enum.Enum):
@@ -19,6 +23,10 @@ class DeviceInfo:
     numIpus: int = 1
     id: int = 0
     isAttached: bool = False
+
+    @property
+    def is_hardware(self) -> bool:
+        return self.type in (DeviceType.Ipu, DeviceType.OfflineIpu)
 
     def attach(self) -> bool:
         self.isAttached = True
@@ -39,8 +47,11 @@ class DeviceInfo:
 
 def describe_device(kind: str, num_ipus: int = 1) -> DeviceInfo:
     """A detached device of the kind that a Session's `device_desc` names."""
-    if kind not in ("cpu", "ipu_model", "ipu_hw"):
-        raise ValueError(
-            f"The device must be 'cpu', 'ipu_model', 'ipu_hw' or a popart.DeviceInfo, not {kind!r}."
-        )
-    return DeviceInfo(DeviceType(kind), num_ipus)
+    if kind in ("cpu", "ipu_model", "ipu_hw"):
+        return DeviceInfo(DeviceType(kind), num_ipus)
+    if isinstance(kind, str) and _OFFLINE_SYSTEM.fullmatch(kind):
+        return DeviceInfo(DeviceType.OfflineIpu, num_ipus)
+    raise ValueError(
+        "The device must be 'cpu', 'ipu_model', 'ipu_hw', the name of an IPU system or a popart.DeviceInfo, "
+        f"not {kind!r}."
+    )
