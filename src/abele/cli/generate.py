@@ -43,7 +43,7 @@ def generate(
         return
     print(flush=True)
     print(
-        f"[{reply.tokens} tokens at {reply.tokens_per_second:.1f} a second; prompt of {reply.prompt_tokens} at "
-        f"{reply.prompt_tokens_per_second:.0f} a second; {reply.kernel}]",
+        f"[{reply.tokens} tokens at {reply.tokens_per_second:.1f} a second; "
+        f"prompt of {reply.prompt_tokens} at {reply.prompt_tokens_per_second:.0f} a second; {reply.kernel}]",
         file=sys.stderr,
     )

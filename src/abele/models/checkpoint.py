@@ -13,6 +13,8 @@ from abele.models.architecture import Origin
 
 # Small enough that a block and the temporaries of quantising it stay in the processor's cache.
 _BLOCK_VALUES = 2**18
+# Some checkpoints hold a second copy of a tied head, or tables that the configuration implies.
+_REDUNDANT = ("lm_head.weight", ".inv_freq")
 
 
 class Checkpoint:
@@ -31,6 +33,11 @@ class Checkpoint:
                     raise AbeleError(
                         f"{name} in {folder} is {found}, where config.json needs floats {shape}."
                     )
+
+        used = {name for origin in origins.values() for name in origin.pieces}
+        for name in self._file_of.keys() - used:
+            if not name.endswith(_REDUNDANT):
+                raise AbeleError(f"The weights in {folder} have {name}, which config.json does not use.")
 
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         """One of the model's weights in float32, some rows at a time."""

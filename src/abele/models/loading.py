@@ -43,18 +43,23 @@ def load(
     """
     name = os.fspath(model)
     folder = _quantised(name, progress) if quantize else _original(name, progress)
-    architecture = _architecture_in(folder)
-    if saved.is_saved(folder):
-        if not quantize:
-            raise AbeleError(f"{name} holds only quantised weights, so it cannot run unquantised.")
-        weights = saved.SavedWeights(folder)
-        weights.check(architecture.arrays(weights.formats))
-        network = Network(architecture, weights.formats, weights.array, int8_activations)
-    else:
-        origins = architecture.origins()
-        formats = {role_of(name): Float32() for name, origin in origins.items() if origin.is_matrix}
-        network = Network(architecture, formats, Checkpoint(folder, origins).array, int8_activations=False)
+    if not quantize and saved.is_saved(folder):
+        raise AbeleError(f"{name} holds only quantised weights, so it cannot run unquantised.")
+    network = _saved_network(folder, int8_activations) if quantize else _float_network(folder)
     return Model(network, Tokenizer(folder), progress)
+
+
+def _saved_network(folder: Path, int8_activations: bool) -> Network:
+    architecture, weights = _architecture_in(folder), saved.SavedWeights(folder)
+    weights.check(architecture.arrays(weights.formats))
+    return Network(architecture, weights.formats, weights.array, int8_activations)
+
+
+def _float_network(folder: Path) -> Network:
+    architecture = _architecture_in(folder)
+    origins = architecture.origins()
+    formats = {role_of(name): Float32() for name, origin in origins.items() if origin.is_matrix}
+    return Network(architecture, formats, Checkpoint(folder, origins).array, int8_activations=False)
 
 
 def _architecture_in(folder: Path) -> Architecture:
@@ -84,7 +89,11 @@ def _quantised(name: str, progress: Progress) -> Path:
     versions = cache_folder() / "models" / f"{label}-{_digest(path.resolve() if is_local else name)}"
     target = versions / _digest(saved.VERSION, conversion.METHOD, _listing(path) if is_local else None)
     if saved.is_saved(target):
-        return target
+        try:
+            _saved_network(target, int8_activations=False)
+            return target
+        except AbeleError:
+            shutil.rmtree(target, ignore_errors=True)
 
     source = _original(name, progress)
     if saved.is_saved(source):
@@ -96,7 +105,8 @@ def _quantised(name: str, progress: Progress) -> Path:
         # Another process may have finished the same work first.
         if not saved.is_saved(target):
             raise AbeleError(
-                f"Cannot keep the quantised model in {target}: {error}. ABELE_CACHE_DIR can name another folder."
+                f"Cannot keep the quantised model in {target}: {error}. "
+                "ABELE_CACHE_DIR can name another folder."
             ) from error
     for outdated in versions.glob("[!.]*"):
         if outdated != target:

@@ -12,6 +12,7 @@ _ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {
     "mistral": Llama,
     "qwen2": Llama,
 }
+_MOST_LAYERS = 1000
 
 
 def architecture_of(config: Config) -> Architecture:
@@ -22,4 +23,9 @@ def architecture_of(config: Config) -> Architecture:
         raise AbeleError(f"{config.source} is of type {kind!r}, which is not supported: only {supported}.")
     if "quantization_config" in config:
         raise AbeleError(f"{config.source} is already quantised another way. Use the model's float version.")
-    return _ARCHITECTURES[kind](config)
+    architecture = _ARCHITECTURES[kind](config)
+    if architecture.layers > _MOST_LAYERS:
+        raise AbeleError(
+            f"{config.source} has {architecture.layers} layers, and the limit is {_MOST_LAYERS}."
+        )
+    return architecture

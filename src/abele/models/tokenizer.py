@@ -58,7 +58,7 @@ class Tokenizer:
         return self._tokenizer.decode(tokens)
 
     def stream(self) -> Callable[[int], str]:
-        """A function from each next token to the text that it completes, which is never part of a character."""
+        """A function from each next token to the whole characters that it completes."""
         stream = DecodeStream(skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token) or ""
 

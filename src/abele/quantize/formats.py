@@ -99,7 +99,7 @@ FORMATS: Mapping[int, type[Format]] = {kind.bits: kind for kind in (Float32, Int
 
 
 def fitting(bits: int, columns: int) -> Format:
-    """The usual format of this many bits, with smaller groups or none if the usual do not divide `columns`."""
+    """The usual format of this many bits, with smaller groups, or as floats, if `columns` needs that."""
     kind, largest = (Int4, 64) if bits == 4 else (Int8, 32)
     sizes = [size for size in (64, 32, 16, 8, 4) if size <= largest and columns % size == 0]
     return kind(sizes[0]) if sizes else Float32()

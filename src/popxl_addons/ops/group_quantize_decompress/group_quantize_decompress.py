@@ -44,7 +44,7 @@ def _lower(scope: Scope, op: Op, codes: jax.Array, scale: jax.Array, bias: jax.A
         bias.reshape(codes.shape[:2]).astype(common),
         dtypes=(scale.dtype,),
         transposed=op.attrs["dim"] % 2 == 0,
-        int8_activations=False,
+        int8_activations=scope.int8_activations,
     )
 
 

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# An editable install compiles the kernels, so it is repeated when they change.
+INSTALLED_FROM := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+# torch_npu is never installed here, because other libraries act differently when it is.
+WITH_NPU := PYTHONPATH=packages/torch_npu/src
+
+.PHONY: run test test-hub lint
+
+run: $(VENV)/.examples
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto
+	$(WITH_NPU) $(BIN)/pytest -q packages/torch_npu/tests
+
+test-hub: $(VENV)/.dev
+	$(BIN)/pytest -q -m hub
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy --config-file packages/torch_npu/pyproject.toml packages/torch_npu/src
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: $(INSTALLED_FROM) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@

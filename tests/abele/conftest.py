@@ -1,0 +1,17 @@
+import pytest
+
+from tests.abele.small_models import make_model
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """An empty cache folder, in place of the user's."""
+    monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A small random Llama, which the test may damage."""
+    make_model(tmp_path / "small")
+    return tmp_path / "small"
