@@ -48,7 +48,7 @@ def _to_copy(tensor: Tensor, *, non_blocking: bool = False, **options: Any) -> T
 
 
 def _clear(tensor: Tensor) -> Tensor:
-    return tensor.set_(tensor.new_empty(0))
+    return aten.set_.source_Tensor(tensor, tensor.new_empty(0))
 
 
 def _can_assign_data(tensor: Tensor, source: Tensor) -> bool:

@@ -4,6 +4,8 @@ A device storage points into a host storage, which it keeps alive. Moving a tens
 `as_host` or `as_device` therefore copies nothing.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -63,7 +65,8 @@ def follow_resize(tensor: Tensor, host: Tensor) -> None:
 
 
 def _borrow(storage: UntypedStorage, device: torch.device) -> UntypedStorage:
-    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
+    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
+    return cast(UntypedStorage, borrowed)
 
 
 def _place(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> None:
