@@ -1,10 +1,12 @@
 """What new ops and transforms are written with: the op record, and the IR behind the public classes."""
 
 from popxl._compiler.scope import Scope, widened
+from popxl._ir.aliasing import aliased_inputs, storage_roots
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.editing import (
     apply_patterns,
     copy_op,
+    move_op,
     move_tensor,
     ops_leading_to,
     remove_graph,
@@ -19,6 +21,7 @@ from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl.ops._rules import elementwise, like_input
+from popxl.ops._sites import operands_of, pass_operand
 from popxl.tensor import keep_resident
 from popxl.transforms.grad_info import connection, grad_graph_info
 
@@ -30,6 +33,7 @@ __all__ = [
     "Primitive",
     "Scope",
     "Value",
+    "aliased_inputs",
     "apply_patterns",
     "call_sites",
     "connection",
@@ -45,16 +49,20 @@ __all__ = [
     "like_input",
     "linear",
     "mark_as_recomputing",
+    "move_op",
     "move_tensor",
     "no_gradient",
+    "operands_of",
     "ops_leading_to",
     "ops_of",
+    "pass_operand",
     "producer",
     "remove_graph",
     "remove_ops",
     "rename",
     "require_supplied_gradient",
     "set_outputs",
+    "storage_roots",
     "substitute",
     "vjp",
     "widened",

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from popxl._ir.context import Chain
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
 from popxl._ir.tensor import Tensor
@@ -49,6 +50,37 @@ def copy_op(op: Op, graph: Graph, copies: dict[Tensor, Tensor]) -> Op:
         copies[tensor]._placement = tensor._placement
     graph._append(copy)
     return copy
+
+
+def move_op(op: Op, graph: Graph, inputs: Iterable[Tensor]) -> None:
+    """Make `op` the last op of `graph`, with new `inputs`. Its outputs go with it."""
+    op.graph._ops.remove(op)
+    op.graph, op.inputs = graph, list(inputs)
+    for tensor in op.outputs:
+        move_tensor(tensor, graph)
+    graph._ops.append(op)
+
+
+def delay_until_made(op: Op, tensor: Tensor) -> None:
+    """If `tensor` is made after `op`, move `op` behind its producer, with all that must follow `op`."""
+    ops, source = op.graph._ops, tensor._producer
+    if source is None:
+        return
+    start, end = ops.index(op), ops.index(source) + 1
+    if end <= start:
+        return
+    delayed: dict[Op, None] = {}
+    first_steps: dict[Chain, int] = {}
+    for other in ops[start:end]:
+        order = other.order
+        is_sequenced = order is not None and order.step > first_steps.get(order.chain, order.step)
+        if other is op or is_sequenced or any(t._producer in delayed for t in other.inputs):
+            delayed[other] = None
+            if order is not None:
+                first_steps.setdefault(order.chain, order.step)
+    if source in delayed:
+        raise ValueError(f"{tensor} cannot be passed to {op}, which has to run before it is made.")
+    ops[start:end] = [*(other for other in ops[start:end] if other not in delayed), *delayed]
 
 
 def remove_ops(graph: Graph, ops: Iterable[Op]) -> None:

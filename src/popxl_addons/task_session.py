@@ -1,0 +1,233 @@
+"""A Session that knows its streams and its state by name, and keeps checkpoints."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+import popdist
+import popxl
+from popxl import DeviceToHostStream, HostToDeviceStream
+from popxl.tensor import HostScalarTensor, Variable
+from popxl_addons import _wandb
+from popxl_addons._checkpoint import contents, directory
+from popxl_addons.named_tensors import NamedTensorData, NamedTensors
+from popxl_addons.streams import InputStreams, OutputStreams
+
+__all__ = ["TaskSession", "initialise_memmap_dir_from_checkpoint", "write_variables_pb"]
+
+logger = logging.getLogger(__name__)
+
+_Report: TypeAlias = Literal["none", "warn", "error"]
+_PathLike: TypeAlias = str | os.PathLike[str]
+_WANDB_SCHEME = "wandb://"
+
+
+def write_variables_pb(session: popxl.Session, weights: Mapping[Variable, HostScalarTensor]) -> None:
+    """The same as `session.write_variables_data(weights)`."""
+    session.write_variables_data(weights)
+
+
+class TaskSession(popxl.Session):
+    """A `popxl.Session` with checkpoints. Pass the arguments of that class, such as `ir`, by keyword.
+
+    Attributes:
+        inputs, outputs: The streams, by name.
+        state: The variables that a checkpoint holds, named by their paths in this tree.
+        session_state: JSON data that a checkpoint holds. `"steps"` counts the runs.
+        max_checkpoints: How many of the directories that this session saves to are kept, the
+            latest ones. With None or 0, all are.
+    """
+
+    def __init__(
+        self,
+        inputs: Iterable[HostToDeviceStream],
+        outputs: Iterable[DeviceToHostStream],
+        state: NamedTensors,
+        max_checkpoints: int | None = 1,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.inputs = inputs if isinstance(inputs, InputStreams) else InputStreams.from_streams(inputs)
+        self.outputs = outputs if isinstance(outputs, OutputStreams) else OutputStreams.from_streams(outputs)
+        self.state = state
+        self.session_state: dict[str, Any] = {"steps": 0}
+        self.max_checkpoints = max_checkpoints
+        self._dataloader: Any = None
+        # Each directory saved to, oldest first, and whether this session made it.
+        self._saved_directories: dict[Path, bool] = {}
+
+    @property
+    def dataloader(self) -> Any:
+        """What a checkpoint calls `save(filename)` and `resume(filename=...)` on; None until it is set."""
+        if self._dataloader is None:
+            logger.warning("The session has no dataloader.")
+        return self._dataloader
+
+    @dataloader.setter
+    def dataloader(self, dataloader: Any) -> None:
+        if not (hasattr(dataloader, "save") and hasattr(dataloader, "resume")):
+            raise ValueError(f"A dataloader needs the methods `save` and `resume`, unlike {dataloader!r}.")
+        self._dataloader = dataloader
+
+    def run(
+        self,
+        inputs: Mapping[HostToDeviceStream, HostScalarTensor] | None = None,
+        downcast_inputs: bool = True,
+    ) -> dict[DeviceToHostStream, np.ndarray]:
+        """As `Session.run`, and add one to `session_state["steps"]`."""
+        outputs = super().run(inputs, downcast_inputs)
+        self.session_state["steps"] = self.session_state.get("steps", 0) + 1
+        return outputs
+
+    def add_session_state_info(self, info: Mapping[str, Any]) -> None:
+        """Merge `info` into `session_state`."""
+        self.session_state.update(info)
+
+    def get_named_tensors_data(self) -> NamedTensorData:
+        """The current value of each variable of `state`. Later fetches update the arrays in place."""
+        data = self.get_tensors_data(self.state.values_flat())
+        return NamedTensorData.from_dict({name: data[t] for name, t in self.state.to_dict().items()})
+
+    def load_from_session(self, src: "TaskSession", report_missing: _Report = "none") -> None:
+        """Copy the values of the variables that have the same name in the `state` of `src`.
+
+        `report_missing` says what to do about names that only one of the two has.
+        """
+        variables, values = self.state.to_dict(), src.get_named_tensors_data().to_dict()
+        _compare_names("Variables", variables, values, "the source session", report_missing)
+        self._overwrite({variables[name]: value for name, value in values.items() if name in variables})
+
+    def wandb_histogram(self, name: str, step: int, data: np.ndarray) -> None:
+        """Log `NAME:histogram` of the finite values to Weights & Biases, and `NAME:not_finite`, a count."""
+        _wandb.log_histogram(name, step, data)
+
+    def wandb_variable_histograms(self, step: int = 0) -> None:
+        """`wandb_histogram` of each variable of `state`."""
+        for name, data in self.get_named_tensors_data().to_dict().items():
+            self.wandb_histogram(name, step, data)
+
+    def save_checkpoint(self, checkpoint_dir: _PathLike) -> None:
+        """Save `state`, `session_state` and any dataloader, to a directory or to `wandb://NAME`.
+
+        However the save ends, the directory has its old checkpoint or the new one, whole.
+        Checkpoints beyond `max_checkpoints` are deleted only once the new one is on the disk.
+        """
+        arrays = self.get_named_tensors_data().to_dict()
+        if popdist.getInstanceIndex() != 0:
+            return
+        if artifact := _artifact_name(checkpoint_dir):
+            with tempfile.TemporaryDirectory() as folder:
+                self._write_files(Path(folder), arrays)
+                _wandb.save_artifact(artifact, folder)
+            return
+
+        path = Path(checkpoint_dir).expanduser().resolve()
+        is_ours = self._saved_directories.get(path) or not path.exists()
+        in_use = {file for file in map(contents.mapped_file, arrays.values()) if file}
+        with directory.replacing(path, in_use) as staging:
+            self._write_files(staging, arrays)
+        self._saved_directories.pop(path, None)
+        self._saved_directories[path] = is_ours
+        while 0 < (self.max_checkpoints or 0) < len(self._saved_directories):
+            self._delete_oldest(in_use)
+
+    def load_checkpoint(
+        self, checkpoint_dir: _PathLike, report_missing: _Report = "warn", skip_memmap: bool = False
+    ) -> None:
+        """Load what `save_checkpoint` saved. Variables that the checkpoint lacks keep their values.
+
+        `report_missing` says what to do about variables, and keys of `session_state`, that only
+        one side has. A damaged or mismatched file raises `ValueError` before anything changes.
+        `skip_memmap` has no effect.
+        """
+        path = _locate(checkpoint_dir)
+        files = directory.list_files(path)
+        variables = self.state.to_dict()
+        saved = {file.stem: file for file in files.values() if file.suffix == ".npz"}
+        _compare_names("Variables", variables, saved, str(path), report_missing)
+        info = {"steps": 0}
+        if directory.SESSION_INFO in files:
+            info = contents.read_session_info(files[directory.SESSION_INFO])
+        _compare_names("Keys of the session state", self.session_state, info, str(path), report_missing)
+        values = {
+            v: contents.read_array(saved[name], name, v) for name, v in variables.items() if name in saved
+        }
+
+        if self._dataloader is not None:
+            self._resume_dataloader(files.get(directory.DATALOADER, path / directory.DATALOADER))
+        self._overwrite(values)
+        self.session_state = info
+
+    def _write_files(self, folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+        contents.write_session_info(folder / directory.SESSION_INFO, self.session_state)
+        contents.write_arrays(folder / directory.MODEL, arrays)
+        if self._dataloader is not None:
+            self._dataloader.save(str(folder / directory.DATALOADER))
+
+    def _delete_oldest(self, in_use: Collection[Path]) -> None:
+        oldest = next(iter(self._saved_directories))
+        is_ours = self._saved_directories.pop(oldest)
+        if not oldest.exists():
+            return
+        if is_ours and not any(kept.is_relative_to(oldest) for kept in (*self._saved_directories, *in_use)):
+            directory.delete_directory(oldest)
+        else:
+            directory.delete_files(oldest, in_use)
+
+    def _resume_dataloader(self, file: Path) -> None:
+        try:
+            self._dataloader.resume(filename=str(file))
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"The dataloader cannot resume from {file}: {error!r}. No variable was changed."
+            ) from error
+        if hasattr(self._dataloader, "get_state"):
+            logger.info("The dataloader resumes from the state %s.", self._dataloader.get_state())
+
+    def _overwrite(self, values: Mapping[Variable, np.ndarray]) -> None:
+        if values:
+            # A write uploads every host copy, so the others must be current.
+            self.get_tensors_data(v for v in self.ir.main_graph.variables if v not in values)
+            self.write_variables_data(values)
+
+
+def initialise_memmap_dir_from_checkpoint(checkpoint_dir: _PathLike, memmap_dir: _PathLike) -> None:
+    """Copy the memory-mapped files of a checkpoint, `model/*.npy`, into `memmap_dir`."""
+    destination = Path(memmap_dir).expanduser()
+    destination.mkdir(parents=True, exist_ok=True)
+    for file in directory.list_files(_locate(checkpoint_dir)).values():
+        if file.suffix == ".npy":
+            shutil.copyfile(file, destination / file.name)
+
+
+def _artifact_name(location: _PathLike) -> str | None:
+    text = os.fspath(location)
+    return text.removeprefix(_WANDB_SCHEME) if text.startswith(_WANDB_SCHEME) else None
+
+
+def _locate(location: _PathLike) -> Path:
+    artifact = _artifact_name(location)
+    return _wandb.fetch_artifact(artifact) if artifact else Path(location).expanduser()
+
+
+def _compare_names(kind: str, ours: Collection[str], theirs: Collection[str], source: str, mode: str) -> None:
+    if mode not in get_args(_Report):
+        raise ValueError(f"report_missing must be one of {get_args(_Report)}, not {mode!r}.")
+    faults = [
+        f"{kind} missing from {where}: {', '.join(sorted(names))}."
+        for where, names in ((source, {*ours} - {*theirs}), ("this session", {*theirs} - {*ours}))
+        if names
+    ]
+    if faults and mode == "error":
+        raise ValueError(" ".join(faults))
+    if faults and mode == "warn":
+        logger.warning(" ".join(faults))
