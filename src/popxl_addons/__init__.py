@@ -1,0 +1,37 @@
+"""Modules, layers, transforms and checkpoints for building and training models in PopXL."""
+
+from popxl_addons import _checkout, array_munging, layers, module, transforms
+from popxl_addons.array_munging import (
+    handle_negative_axis,
+    pad_axis,
+    repeat,
+    repeat_axis,
+    repeat_shard,
+    shard,
+    shard2D,
+    split2D,
+    squeeze_safe,
+    tensor_parallel_input,
+    unshard,
+    unshard2D,
+    unshard_arrays,
+)
+from popxl_addons.graph import BoundGraph, GraphWithNamedArgs
+from popxl_addons.graph_cache import GraphCache, function
+from popxl_addons.module import Module, create_grad_graph_info
+from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.transforms import autodiff, autodiff_with_accumulation, recompute_graph
+from popxl_addons.utils import OrderedDict, WeightsDict, timer
+from popxl_addons.variable_factory import (
+    NamedVariableFactories,
+    VariableFactory,
+    add_replica_sharded_variable_input,
+    add_variable_input,
+)
+
+
+def __getattr__(name: str) -> str | None:
+    # Found on first use, so that an import never starts a process.
+    if name == "GIT_COMMIT":
+        return _checkout.commit()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The workings of variable factories, modules and their gradients."""
