@@ -37,10 +37,40 @@ class Case:
         return [a.astype(dtype) if a.dtype.kind == "f" else a for a in arrays]
 
 
+def _case_modules():
+    names = sorted(path.stem for path in (Path(__file__).parent / "cases").glob("*.py"))
+    return [importlib.import_module(f"tests.popxl.ops.cases.{name}") for name in names]
+
+
 def all_cases():
     """The `CASES` of every module in the `cases` folder."""
-    names = sorted(path.stem for path in (Path(__file__).parent / "cases").glob("*.py"))
-    return [case for name in names for case in importlib.import_module(f"tests.popxl.ops.cases.{name}").CASES]
+    return [case for module in _case_modules() for case in getattr(module, "CASES", [])]
+
+
+def ops_tested_elsewhere():
+    """`(test file, op)` pairs from the modules' `TESTED_IN`, which lists ops that fit no table, by file."""
+    listings = [item for module in _case_modules() for item in getattr(module, "TESTED_IN", {}).items()]
+    return [(path, op) for path, listed in listings for op in listed]
+
+
+def positive(*shape):
+    """An input with values between 0.5 and 2.5."""
+    return np.random.default_rng(shape).uniform(0.5, 2.5, shape)
+
+
+def integers(values, dtype="int32"):
+    """An input that keeps its dtype, as indices do."""
+    return np.array(values, dtype)
+
+
+def overwritten(modifier):
+    """A `build` that gives what a modifier returns, and then its target through the old handle."""
+    return lambda target, *others: (modifier(target, *others), target)
+
+
+def twice(reference):
+    """The reference that goes with `overwritten`."""
+    return lambda *inputs: (reference(*inputs),) * 2
 
 
 def _as_torch(array):
