@@ -1,7 +1,7 @@
 """The ops that optimisers are made of.
 
-Nothing is broadcast. A scalar parameter is a number or a one-element tensor. Float16 is computed in
-float32 and rounded once: stochastically, if the session option `enableStochasticRounding` is set.
+Nothing is broadcast. A scalar parameter is a number or a one-element tensor. A float16 target is
+computed in float32 and rounded at the end: stochastically, if the option `enableStochasticRounding` is set.
 """
 
 from popxl.ops._optimiser.accumulators import (

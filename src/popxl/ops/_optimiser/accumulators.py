@@ -1,17 +1,16 @@
 """Ops that add to, average into, scale or overwrite a tensor in place."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from popxl import dtypes
+from popxl._compiler.scope import widened
 from popxl._ir.checks import check_membership
 from popxl._ir.context import CONTEXT
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._optimiser.operands import LoweredScalar, Scalar, fitted, is_number, parameter, scalar
+from popxl.ops._optimiser.operands import LoweredScalar, Scalar, fitted, is_number, parameter, rounded, scalar
 from popxl.ops._rules import checked_axis, like_input
 from popxl.tensor import constant
 
@@ -26,21 +25,17 @@ def _scaled(x: jax.Array, f: LoweredScalar) -> jax.Array:
     return x * scalar(f)
 
 
-def _mean(t: jax.Array, x: jax.Array, step: LoweredScalar) -> jax.Array:
-    share = 1 / (scalar(step) + 1)
-    return (1 - share) * t + share * x
-
-
-_UPDATES: dict[str, Callable[[jax.Array, jax.Array, LoweredScalar], jax.Array]] = {
-    "add": lambda t, x, f: t + _scaled(x, f),
-    "mean": _mean,
-    "moving_average": lambda t, x, f: scalar(f) * t + (1 - scalar(f)) * x,
-}
-
-
 def _accumulate(t: jax.Array, x: jax.Array, f: LoweredScalar, kind: str, squared: bool = False) -> jax.Array:
-    x = fitted(x, t.shape).astype(t.dtype)
-    return _UPDATES[kind](t, x * x if squared else x, f)
+    old = widened(t)
+    x = fitted(x, t.shape).astype(old.dtype)
+    if kind == "moving_average":
+        # Adam's bias correction divides by the rounded `1 - f`, and has to cancel this factor.
+        x, kept, taken = (rounded(value, like=t) for value in (x, scalar(f), 1 - scalar(f)))
+        return kept * old + taken * (x * x if squared else x)
+    if kind == "mean":
+        share = 1 / (scalar(f) + 1)
+        return (1 - share) * old + share * x
+    return old + _scaled(x * x if squared else x, f)
 
 
 def _sparse_accumulate(
@@ -58,7 +53,7 @@ def _copy(t: jax.Array, x: jax.Array) -> jax.Array:
     return fitted(x, t.shape)
 
 
-ACCUMULATE = Primitive("Accumulate", like_input, _accumulate, widen=True, in_place=True)
+ACCUMULATE = Primitive("Accumulate", like_input, _accumulate, in_place=True)
 SPARSE_ACCUMULATE = Primitive(
     "PopartSparseAccumulate", like_input, _sparse_accumulate, widen=True, in_place=True
 )

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 
+from popxl._compiler.scope import widened
 from popxl._ir.effects import Effects
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
-from popxl.ops._optimiser.operands import LoweredScalar, Scalar, fitted, is_number, parameter, scalar
+from popxl.ops._optimiser.operands import LoweredScalar, Scalar, fitted, is_number, parameter, rounded, scalar
 from popxl.ops._rules import like_input, required_tensor
 
 
@@ -32,13 +33,13 @@ def _direction(
     epsilon: LoweredScalar,
     adamax: bool,
 ) -> list[jax.Array]:
-    v = fitted(v, m.shape)
+    first, second = widened(m), widened(fitted(v, m.shape))
     stepped = []
     if time_step is not None:
         stepped.append(time_step + 1)
-        m = m / (1 - scalar(beta1) ** scalar(stepped[0]))
-        v = v if adamax else v / (1 - scalar(beta2) ** scalar(stepped[0]))
-    x = m / ((v if adamax else jnp.sqrt(v)) + scalar(epsilon))
+        first = rounded(first / rounded(1 - scalar(beta1) ** scalar(stepped[0]), like=m), like=m)
+        second = second if adamax else second / (1 - scalar(beta2) ** scalar(stepped[0]))
+    x = rounded(first / ((second if adamax else jnp.sqrt(second)) + scalar(epsilon)), like=v)
     if not is_number(weight_decay, 0):
         x = fitted(x, weight.shape) + scalar(weight_decay) * weight
     return [x, *stepped]
@@ -61,7 +62,7 @@ def _step(
     return t - scalar(learning_rate) * trust * fitted(x, t.shape)
 
 
-ADAM_UPDATER = Primitive("AdamUpdater", _direction_spec, _direction, widen=True, modifies=_time_step_index)
+ADAM_UPDATER = Primitive("AdamUpdater", _direction_spec, _direction, modifies=_time_step_index)
 ADAM_VAR_UPDATE = Primitive(
     "AdamVarUpdate", like_input, _step, widen=True, in_place=True, same_placement=False
 )

@@ -33,3 +33,8 @@ def fitted(x: jax.Array, shape: Shape) -> jax.Array:
     if [e for e in x.shape if e != 1] != [e for e in shape if e != 1]:
         raise popart_exception(f"Optimiser ops do not broadcast: the shape {shape} is needed, not {x.shape}.")
     return x.reshape(shape)
+
+
+def rounded(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x` with only the precision of `like`, if that is float16, but still as float32."""
+    return x.astype(jnp.float16).astype(jnp.float32) if like.dtype == jnp.float16 else x

@@ -1,0 +1,26 @@
+"""The two float8 formats, for the host and the device alike."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from popxl import dtypes
+
+# The types that have the same encodings, and round to nearest even with overflow to NaN.
+ENCODINGS: dict[dtypes.dtype, Any] = {
+    dtypes.float8_143: ml_dtypes.float8_e4m3fnuz,
+    dtypes.float8_152: ml_dtypes.float8_e5m2fnuz,
+}
+
+
+def values(dtype: dtypes.dtype) -> np.ndarray:
+    """The float32 value of each of the 256 codes. One table gives host and device the same NaN."""
+    table = np.arange(256, dtype=np.uint8).view(ENCODINGS[dtype]).astype(np.float32)
+    table[0x80] = np.nan
+    return table
+
+
+def decode(codes: np.ndarray, dtype: dtypes.dtype) -> np.ndarray:
+    """The float32 values of uint8 `codes`."""
+    return np.asarray(values(dtype)[codes])
