@@ -20,7 +20,16 @@ from popxl_addons.graph import BoundGraph, GraphWithNamedArgs
 from popxl_addons.graph_cache import GraphCache, function
 from popxl_addons.module import Module, create_grad_graph_info
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.route_tensor import is_subgraph, route_tensor_into_graph
+from popxl_addons.task_session import TaskSession, write_variables_pb
 from popxl_addons.transforms import autodiff, autodiff_with_accumulation, recompute_graph
+from popxl_addons.transforms.batch_serialisation import (
+    RemoteHandle,
+    batch_serial_buffer,
+    batch_serialise,
+    batch_serialise_fwd_and_grad,
+)
+from popxl_addons.transforms.pipelining import pipelined_execution
 from popxl_addons.utils import OrderedDict, WeightsDict, timer
 from popxl_addons.variable_factory import (
     NamedVariableFactories,

@@ -38,7 +38,7 @@ def mapped_file(array: object) -> Path | None:
 
 
 def _write_npz(path: Path, key: str, array: np.ndarray) -> None:
-    # np.savez cannot take the key "file". Mode "x" catches names that differ only in case, where that matters.
+    # np.savez cannot take the key "file". Mode "x" catches names that a file system confuses.
     with zipfile.ZipFile(path, "x") as archive, archive.open(f"{key}.npy", "w", force_zip64=True) as member:
         npy.write_array(member, np.asarray(array), allow_pickle=False)
 
