@@ -45,3 +45,14 @@ def gradients(function, arrays, dys, wrt=None, replicas=1):
         return ops.call(info.graph, *seeds, inputs_dict=info.inputs_dict(forward))
 
     return evaluate(build, *arrays, *dys, replicas=replicas)
+
+
+def run(ir, inputs=None):
+    """Run `ir` once. Returns its outputs, and the session, which has fetched the variables."""
+    with popxl.Session(ir, "ipu_model") as session:
+        return session.run(inputs), session
+
+
+def op_types(graph):
+    """The type of each op of `graph`, in order."""
+    return [op.opType() for op in graph._pb_graph.getOps()]

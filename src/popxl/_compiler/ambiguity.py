@@ -100,7 +100,7 @@ def _element_numbers(root: Tensor, tensor: Tensor) -> np.ndarray:
 def _message(graph: Graph, root: Tensor, write: _Access, other: _Access) -> str:
     return (
         f"Inplacing ambiguity detected. In {graph.id or 'the main graph'}, {write.op.primitive.name} "
-        f"overwrites {root.name}, which {other.op.primitive.name} also uses, and nothing says which is first. "
+        f"overwrites {root.name}, which {other.op.primitive.name} also uses, in no declared order. "
         "Build them inside `with popxl.in_sequence():`, or use the tensor that the in-place op returns.\n"
         f"{write.op.describe()}\n{other.op.describe()}"
     )
