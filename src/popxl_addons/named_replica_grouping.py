@@ -58,7 +58,7 @@ def get_ild_replica_grouping(replica_grouping: ReplicaGrouping | None = None) ->
 
 
 def get_instance_replica_grouping(replica_grouping: ReplicaGrouping | None = None) -> ReplicaGrouping:
-    """A constant-stride grouping whose groups lie within one process, and within the groups given."""
+    """A constant-stride form of the grouping, by default of all replicas, that is alike in each process."""
     grouping = replica_grouping or popxl.gir().replica_grouping()
     size = grouping._ir.instance_replication_factor
     if not grouping.is_const:

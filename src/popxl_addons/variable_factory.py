@@ -226,7 +226,7 @@ def add_replica_sharded_variable_input(
     replica_grouping: ReplicaGrouping | None = None,
     shard_over: int | None = None,
 ) -> tuple[popxl.Tensor, VariableFactory]:
-    """As `add_variable_input`, for one of `shard_over` flat shards; by default, one per replica of a group."""
+    """As `add_variable_input`, for one of `shard_over` flat shards; by default, the group size."""
     shards = shard_over or (replica_grouping or popxl.gir().replica_grouping()).group_size
     factory = VariableFactory(data_iter, dtype, name, by_ref, replica_grouping, shards)
     return factory.create_input(), factory

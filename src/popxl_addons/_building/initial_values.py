@@ -7,7 +7,7 @@ Source: TypeAlias = Callable[[], Any] | Iterable[Any]
 
 
 class InitialValues(Iterator[Any]):
-    """The arrays of a source. The first is drawn at once, for its shape, and is held until it is asked for."""
+    """The arrays of a source. The first is drawn at once, for its shape, and held until asked for."""
 
     def __init__(self, source: Source, name: str | None) -> None:
         self._label = f"The initial data of {name or 'a variable'}"
