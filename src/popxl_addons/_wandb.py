@@ -8,6 +8,8 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import ArrayLike
 
+import popxl
+
 _ARTIFACT_TYPE = "checkpoints"
 
 
@@ -34,6 +36,8 @@ def log_histogram(name: str, step: int, data: ArrayLike) -> None:
     """Log a histogram of the finite values of `data`, and a count of the others."""
     wandb = _required_wandb()
     values = np.asarray(data)
+    if popxl.dtype.as_dtype(values) in (popxl.float8_143, popxl.float8_152):
+        values = popxl.fp8_utils.host_pow2scale_cast_from_fp8(values, popxl.float32)
     # In float16, the edges of the bins can overflow or coincide.
     finite = values[np.isfinite(values)].astype(np.float64)
     entries = {f"{name}:histogram": wandb.Histogram(finite), f"{name}:not_finite": values.size - finite.size}
