@@ -37,7 +37,7 @@ def _scaled_extent(extent: int, factor: float) -> np.float32:
 def _resized_spec(t: Tensor, factors: tuple[float, ...], **_: str) -> TensorSpec:
     if len(factors) != t.rank:
         raise popart_exception(
-            f"`scale_factor` needs an entry for each axis of {t.shape}, batch and channel included: {factors}."
+            f"`scale_factor` {factors} needs an entry for each axis of {t.shape}, even batch and channel."
         )
     extents = (e if f == 1 else int(_scaled_extent(e, f)) for e, f in zip(t.shape, factors, strict=True))
     return TensorSpec(tuple(extents), t.dtype)
