@@ -6,6 +6,7 @@
 import popxl
 from popxl import ReplicaGrouping, Tensor, TensorSpec
 from popxl.ops import collectives
+from popxl.ops.collectives.collectives import CollectiveOps
 from popxl_addons._mapping_graph import mapping_graph
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
@@ -57,7 +58,7 @@ def all_gather_replica_sharded_graph(
 
 def reduce_replica_sharded_tensor(
     t: Tensor,
-    op: str = "add",
+    op: CollectiveOps = "add",
     replica_group: ReplicaGrouping | None = None,
     shard_group: ReplicaGrouping | None = None,
 ) -> Tensor:
@@ -78,7 +79,7 @@ def reduce_replica_sharded_tensor(
 
 def reduce_replica_sharded_graph(
     tensors: NamedTensors,
-    op: str = "add",
+    op: CollectiveOps = "add",
     use_io_tiles: bool = False,
     shard_groups: NamedReplicaGrouping | None = None,
     replica_group: ReplicaGrouping | None = None,

@@ -93,9 +93,10 @@ def cross_entropy_sharded_loss(
     not summed over them.
     """
     operands = [logits, indices]
-    if ignore_index is not None:
-        is_tensor = isinstance(ignore_index, Tensor)
-        operands.append(ignore_index if is_tensor else popxl.constant(ignore_index, popxl.int32))
+    if isinstance(ignore_index, Tensor):
+        operands.append(ignore_index)
+    elif ignore_index is not None:
+        operands.append(popxl.constant(ignore_index, popxl.int32))
     return _LOSS(
         *operands,
         group=collective_group(replica_grouping),

@@ -7,6 +7,7 @@ import jax
 from popart import popart_exception
 from popxl import ReplicaGrouping, Tensor, TensorSpec, ops
 from popxl.extend import Op, Primitive, Scope
+from popxl.ops.collectives.collectives import CollectiveOps
 from popxl_addons._mapping_graph import mapping_graph
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
@@ -48,7 +49,7 @@ def replicated_all_gather_strided(t: Tensor, group: ReplicaGrouping | None = Non
 
 def replicated_reduce_scatter_strided(
     t: Tensor,
-    op: str = "add",
+    op: CollectiveOps = "add",
     group: ReplicaGrouping | None = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
@@ -62,13 +63,15 @@ def replicated_reduce_scatter_strided(
     )
 
 
-def replicated_all_reduce_strided(t: Tensor, op: str = "add", group: ReplicaGrouping | None = None) -> Tensor:
+def replicated_all_reduce_strided(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
     """The sum or mean of `t` over `group`, shaped like `t`. The gradient is reduced in the same way."""
     return _ALL_REDUCE(t, op, group, forward=True, backward=True)
 
 
 def replicated_all_reduce_strided_identical_inputs(
-    t: Tensor, op: str = "add", group: ReplicaGrouping | None = None
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
     """A copy of `t` whose gradient is summed or averaged over `group`.
 
@@ -78,14 +81,17 @@ def replicated_all_reduce_strided_identical_inputs(
 
 
 def replicated_all_reduce_strided_identical_grad_inputs(
-    t: Tensor, op: str = "add", group: ReplicaGrouping | None = None
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
     """The sum or mean of `t` over `group`, shaped like `t`. The gradient passes through unchanged."""
     return _ALL_REDUCE(t, op, group, forward=True, backward=False)
 
 
 def replicated_all_reduce_strided_graph(
-    tensors: NamedTensors, op: str = "add", group: ReplicaGrouping | None = None, use_io_tiles: bool = False
+    tensors: NamedTensors,
+    op: CollectiveOps = "add",
+    group: ReplicaGrouping | None = None,
+    use_io_tiles: bool = False,
 ) -> tuple[GraphWithNamedArgs, list[str]]:
     """A graph that all-reduces a named input like each of `tensors`, and the sorted names of its outputs.
 
