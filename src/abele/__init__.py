@@ -2,6 +2,16 @@
 
 from abele.errors import AbeleError
 from abele.models.loading import load
-from abele.models.model import Generation, Model
+from abele.models.model import Evaluation, Generation, Model
+from abele.models.quantizing import LayerReport, QuantizationReport, quantize
 
-__all__ = ["AbeleError", "Generation", "Model", "load"]
+__all__ = [
+    "AbeleError",
+    "Evaluation",
+    "Generation",
+    "LayerReport",
+    "Model",
+    "QuantizationReport",
+    "load",
+    "quantize",
+]

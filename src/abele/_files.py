@@ -1,7 +1,8 @@
-"""Reading settings, and the folder that Abele caches in."""
+"""Reading texts and settings, and the folder that Abele caches in."""
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -31,3 +32,28 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_optional_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, which is empty if there is no such file."""
     return read_json(path) if path.exists() else {}
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file, without a byte order mark and with any line ends as `\\n`."""
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise AbeleError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise AbeleError(f"{path} is not UTF-8 text: {error}.") from error
+
+
+def read_standard_input() -> str:
+    """All of stdin, read as `read_text` reads a file."""
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stream:
+            return stream.read()
+    except UnicodeError as error:
+        raise AbeleError(f"The input is not UTF-8 text: {error}.") from error
+
+
+def check_unused(folder: Path) -> None:
+    """Require that writing `folder` would replace nothing."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise AbeleError(f"{folder} already holds something. Name a new or empty folder.")

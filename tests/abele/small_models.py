@@ -44,7 +44,7 @@ def make_model(folder, kind="llama", dtype=torch.float32, max_shard_size="1GB", 
     )
     for name, parameter in model.named_parameters():
         # Biases start at zero and norms at one, which would hide a mix-up.
-        parameter.data = torch.normal(float("norm" in name), 0.15, parameter.shape).to(dtype)
+        parameter.data = torch.normal(float("norm" in name or "ln_" in name), 0.15, parameter.shape).to(dtype)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     make_tokenizer().save_pretrained(folder)
     for parameter in model.parameters():

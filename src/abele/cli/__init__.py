@@ -5,7 +5,9 @@ import sys
 import typer
 
 from abele.cli.devices import devices
+from abele.cli.evaluate import evaluate
 from abele.cli.generate import generate
+from abele.cli.quantize import quantize
 from abele.errors import AbeleError
 
 app = typer.Typer(
@@ -14,8 +16,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(generate)
-app.command()(devices)
+for verb in (generate, quantize, evaluate, devices):
+    app.command()(verb)
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
 """What the verbs share: options, and progress on stderr."""
 
+import dataclasses
+import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
@@ -12,6 +14,16 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+MODEL_HELP = "A folder, or a name on the Hugging Face hub."
+Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+Quantize = Annotated[bool, typer.Option(help="Run float weights in 4 bits, or else as they are.")]
+Int8Activations = Annotated[bool, typer.Option(help="Round the inputs of layers to 8 bits, which is faster.")]
+Context = Annotated[int | None, typer.Option(help="Tokens in each window of the text.", show_default="512")]
+
+
+def print_json(result: Any, **more: Any) -> None:
+    """Print the fields of a dataclass, and `more`, as one line."""
+    print(json.dumps(dataclasses.asdict(result) | more), flush=True)
 
 
 def checked_kernel() -> str:

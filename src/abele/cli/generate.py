@@ -1,49 +1,88 @@
 """`abele generate`."""
 
-import dataclasses
-import json
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Argument, Option
 
-from abele.cli._common import Json, ProgressDisplay, checked_kernel
-from abele.models.loading import DEFAULT_MODEL, load
+import abele
+from abele._files import read_standard_input
+from abele.cli import _common
+from abele.cli._common import ProgressDisplay, checked_kernel, print_json
+from abele.models.loading import DEFAULT_MODEL
 from abele.models.sampling import Sampler
+from abele.models.tokenizer import Message
 
 
 def generate(
-    prompt: Annotated[str, Argument(help="What to say to the model.", show_default=False)],
-    model: Annotated[str, Option(help="A folder, or a name on the Hugging Face hub.")] = DEFAULT_MODEL,
+    prompt: Annotated[str | None, Argument(help="What to say to the model.", show_default=False)] = None,
+    model: _common.Model = DEFAULT_MODEL,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
     top_p: Annotated[float, Option(help="Draw from the likeliest tokens that total this.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes the reply repeatable.")] = None,
-    quantize: Annotated[bool, Option(help="Run in 4 bits, or else in float32.")] = True,
-    int8_activations: Annotated[bool, Option(help="Round the inputs of layers to 8 bits: faster.")] = True,
-    as_json: Json = False,
+    quantize: _common.Quantize = True,
+    int8_activations: _common.Int8Activations = True,
+    as_json: _common.Json = False,
 ) -> None:
-    """Reply to PROMPT with a language model, which is quantised to 4 bits on first use."""
+    """Reply to PROMPT with a language model, which is quantised to 4 bits on first use.
+
+    With no PROMPT, reply to what is piped in, or chat in a terminal.
+    """
     # Bad settings are refused before a download starts.
     checked_kernel()
     Sampler(temperature, top_p, seed)
+    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
+        prompt = read_standard_input().removesuffix("\n")
+    if prompt is not None and not prompt.strip():
+        raise abele.AbeleError("The prompt is empty.")
+
     with ProgressDisplay() as progress:
+        loaded = abele.load(model, quantize=quantize, int8_activations=int8_activations, progress=progress)
 
         def show(text: str) -> None:
             progress.clear()
             if not as_json:
                 print(text, end="", flush=True)
 
-        loaded = load(model, quantize=quantize, int8_activations=int8_activations, progress=progress)
-        reply = loaded.generate(
-            prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, on_text=show
-        )
-    if as_json:
-        print(json.dumps(dataclasses.asdict(reply)))
-        return
+        def answer(messages: list[Message]) -> str:
+            reply = loaded.generate(
+                messages, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, on_text=show
+            )
+            progress.clear()
+            (print_json if as_json else _print_speed)(reply)
+            return reply.text
+
+        if prompt is None:
+            progress.clear()
+            _chat(answer)
+        else:
+            answer([{"role": "user", "content": prompt}])
+
+
+def _print_speed(reply: abele.Generation) -> None:
     print(flush=True)
-    print(
-        f"[{reply.tokens} tokens at {reply.tokens_per_second:.1f} a second; "
-        f"prompt of {reply.prompt_tokens} at {reply.prompt_tokens_per_second:.0f} a second; {reply.kernel}]",
-        file=sys.stderr,
-    )
+    decoding = f"{reply.tokens} tokens at {reply.tokens_per_second:.1f} a second"
+    prompt = f"prompt of {reply.prompt_tokens} at {reply.prompt_tokens_per_second:.0f} a second"
+    print(f"[{decoding}; {prompt}; {reply.kernel}]", file=sys.stderr)
+
+
+def _chat(answer: Callable[[list[Message]], str]) -> None:
+    print("Type a message. /clear forgets the conversation, and /exit or Ctrl-D ends it.", file=sys.stderr)
+    messages: list[Message] = []
+    while True:
+        try:
+            line = input("> ").strip()
+        except EOFError:
+            return
+        if line == "/exit":
+            return
+        if line == "/clear":
+            messages = []
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": answer(asked)}]
+            except abele.AbeleError as error:
+                print(f"abele: {error}", file=sys.stderr)

@@ -1,8 +1,10 @@
 """What loading and generation need to know about a kind of model."""
 
 import abc
+import functools
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from abele._tensor_file import ArraySpec
 from abele.errors import AbeleError
-from abele.quantize.formats import Format
+from abele.quantization.formats import Float32, Format
 from popxl_addons import Module
 
 # The format of each matrix, by its role.
@@ -19,9 +21,13 @@ Formats: TypeAlias = Mapping[str, Format]
 
 @dataclass(frozen=True)
 class Origin:
-    """The tensors of a checkpoint, with their shapes, whose rows in order make one weight."""
+    """The tensors of a checkpoint, with their shapes, whose rows in order make one weight.
+
+    If `transposed`, the checkpoint holds their transposes.
+    """
 
     pieces: Mapping[str, tuple[int, ...]]
+    transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,33 +44,69 @@ def role_of(name: str) -> str:
     return re.sub(r"^layers\.\d+\.", "", name)
 
 
+def layer_of(name: str) -> str:
+    """The layer that a weight is in, such as "layers.3", or else the table or norm that it is."""
+    return ".".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
+
+
 class Architecture(abc.ABC):
     """A decoder-only transformer of a given size.
 
     Attributes:
         context: The most tokens that it can attend over.
+        is_tied: The output head is the embedding.
     """
 
     vocabulary: int
     context: int
+    width: int
+    is_tied: bool
     layers: int
     kv_heads: int
     head_width: int
 
     @abc.abstractmethod
     def origins(self) -> dict[str, Origin]:
-        """Where a checkpoint has each matrix and vector of `module`. Tables are "embedding" and "head"."""
+        """Where a checkpoint has each matrix and vector of `network.Transformer`, in the order of use."""
 
     @abc.abstractmethod
-    def module(self, formats: Formats) -> Module:
-        """A module from `(tokens, start, *cache)` to `(logits, *cache)`.
+    def positions(self, formats: Formats) -> Module:
+        """From `(x, start)` to `(x, *position)`: the embeddings `(T, width)`, and what blocks need too."""
 
-        `tokens` is int32 `(T,)`, the first at position `start`, and `logits` is `(T, vocabulary)`.
-        `cache` is empty, or the keys and the values of `attention.attend`.
-        """
+    @abc.abstractmethod
+    def block(self, formats: Formats) -> Module:
+        """From `(x, position, layer, start, cache)` to `(x, *cache)`. Its matrices are `Projection`s."""
+
+    @abc.abstractmethod
+    def final_norm(self) -> Module:
+        """What comes between the last block and the head."""
+
+    def head_origin(self) -> dict[str, Origin]:
+        """The last entry of `origins`, unless the head is tied."""
+        return {} if self.is_tied else {"head": Origin({"lm_head.weight": (self.vocabulary, self.width)})}
+
+    def matrices(self) -> dict[str, Origin]:
+        """The `origins` that have a format."""
+        return {name: origin for name, origin in self.origins().items() if origin.is_matrix}
+
+    def float_formats(self) -> Formats:
+        """The formats of the unquantised model."""
+        return {role_of(name): Float32() for name in self.matrices()}
+
+    @functools.cached_property
+    def weight_count(self) -> int:
+        return sum(math.prod(origin.shape) for origin in self.origins().values())
+
+    def check_tokens(self, tokens: Iterable[int], role: str) -> None:
+        """Require that the embedding has a row for each token."""
+        for token in tokens:
+            if not 0 <= token < self.vocabulary:
+                raise AbeleError(
+                    f"The {role} has the token {token}, outside a vocabulary of {self.vocabulary}."
+                )
 
     def arrays(self, formats: Formats) -> dict[str, ArraySpec]:
-        """The variables of `module`."""
+        """The variables of the whole model."""
         specs = {}
         for name, origin in self.origins().items():
             if not origin.is_matrix:

@@ -9,45 +9,56 @@ import numpy as np
 from abele._files import read_json
 from abele._tensor_file import TensorFile
 from abele.errors import AbeleError
-from abele.models.architecture import Origin
+from abele.models.architecture import Architecture
+from abele.models.network import Network
 
 # Small enough that a block and the temporaries of quantising it stay in the processor's cache.
 _BLOCK_VALUES = 2**18
 # Some checkpoints hold a second copy of a tied head, or tables that the configuration implies.
-_REDUNDANT = ("lm_head.weight", ".inv_freq")
+_REDUNDANT = ("lm_head.weight", ".inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 class Checkpoint:
-    """The safetensors files of a folder, which have been checked to hold `origins`."""
+    """The safetensors files of a folder, which have been checked to hold the weights of `architecture`."""
 
-    def __init__(self, folder: Path, origins: dict[str, Origin]) -> None:
-        self._origins = origins
-        files = [TensorFile(path) for path in _weight_files(folder)]
-        self._file_of = {name: file for file in files for name in file.names}
-        for origin in origins.values():
-            for name, shape in origin.pieces.items():
-                if name not in self._file_of:
-                    raise AbeleError(f"The weights in {folder} lack the tensor {name}.")
-                found = self._file_of[name].spec(name)
-                if found.shape != shape or found.dtype.kind in "iu":
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
+        self.folder, self.architecture, self._origins = folder, architecture, architecture.origins()
+        unused = {name: file for file in map(TensorFile, _weight_files(folder)) for name in file.names}
+        self._places: dict[str, tuple[TensorFile, str]] = {}
+        for origin in self._origins.values():
+            for piece, shape in origin.pieces.items():
+                # A model that was saved without its head lacks the first part of each name.
+                name = piece if piece in unused else piece.partition(".")[2]
+                if name not in unused:
+                    raise AbeleError(f"The weights in {folder} lack the tensor {piece}.")
+                found, wanted = unused[name].spec(name), shape[::-1] if origin.transposed else shape
+                if found.shape != wanted or found.dtype.kind in "iu":
                     raise AbeleError(
-                        f"{name} in {folder} is {found}, where config.json needs floats {shape}."
+                        f"{name} in {folder} is {found}, where config.json needs floats {wanted}."
                     )
-
-        used = {name for origin in origins.values() for name in origin.pieces}
-        for name in self._file_of.keys() - used:
+                self._places[piece] = unused.pop(name), name
+        for name in unused:
             if not name.endswith(_REDUNDANT):
                 raise AbeleError(f"The weights in {folder} have {name}, which config.json does not use.")
 
+    def network(self) -> Network:
+        """The unquantised model."""
+        return Network(self.architecture, self.architecture.float_formats(), self.array)
+
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         """One of the model's weights in float32, some rows at a time."""
-        for piece, (rows, *rest) in self._origins[name].pieces.items():
+        origin = self._origins[name]
+        for piece, (rows, *rest) in origin.pieces.items():
+            file, stored = self._places[piece]
+            if origin.transposed:
+                yield np.ascontiguousarray(file.read(stored).T, np.float32)
+                continue
             step = max(1, _BLOCK_VALUES // math.prod(rest))
             for start in range(0, rows, step):
-                yield self._file_of[piece].read(piece, slice(start, start + step)).astype(np.float32)
+                yield file.read(stored, slice(start, start + step)).astype(np.float32)
 
     def array(self, name: str) -> np.ndarray:
-        """A variable of the unquantised model."""
+        """A whole weight, by its name or that of its float32 variable."""
         return np.concatenate(
             list(self.blocks(name if name in self._origins else name.removesuffix(".weight")))
         )

@@ -1,56 +1,77 @@
 """Quantising a checkpoint into the saved form."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from abele._progress import Progress
 from abele.errors import AbeleError
-from abele.models.architecture import Architecture, Formats, role_of
+from abele.models.architecture import Architecture, Formats, layer_of, role_of
 from abele.models.checkpoint import Checkpoint
 from abele.models.tokenizer import TOKENIZER_FILES
-from abele.quantize import saved
-from abele.quantize.formats import fitting
+from abele.quantization import saved
+from abele.quantization.formats import Int4, fitting
 
-METHOD = "min-max"
-_TABLES = ("embedding", "head")
-
-
-def usual_formats(architecture: Architecture) -> Formats:
-    """4 bits for the layers, and 8 for the embedding and the head."""
-    return {
-        role_of(name): fitting(8 if name in _TABLES else 4, origin.shape[1])
-        for name, origin in architecture.origins().items()
-        if origin.is_matrix
-    }
+# The next rows of each part of a matrix.
+Parts: TypeAlias = tuple[np.ndarray, ...]
 
 
-def convert(
-    source: Path, target: Path, architecture: Architecture, formats: Formats, progress: Progress
-) -> None:
-    """Quantise the model in `source` into the new folder `target`, holding a few rows at a time."""
-    origins = architecture.origins()
-    checkpoint = Checkpoint(source, origins)
+def usual_formats(architecture: Architecture, group_size: int | None = None) -> Formats:
+    """4 bits for the layers, in groups of `group_size` if it is given, and 8 bits for the tables."""
+    if group_size is not None and (group_size <= 0 or group_size % 4):
+        raise AbeleError(f"The group size must be a positive multiple of 4, not {group_size}.")
+    formats = {}
+    for name, origin in architecture.matrices().items():
+        columns, is_table = origin.shape[1], layer_of(name) == name
+        if is_table or group_size is None:
+            formats[role_of(name)] = fitting(8 if is_table else 4, columns)
+        elif columns % group_size:
+            piece = next(iter(origin.pieces))
+            raise AbeleError(
+                f"{piece} has {columns} inputs, which cannot be cut into groups of {group_size}."
+            )
+        else:
+            formats[role_of(name)] = Int4(group_size)
+    return formats
 
-    def blocks() -> Iterator[tuple[str, np.ndarray]]:
-        done, total = 0, sum(math.prod(origin.shape) for origin in origins.values())
-        for name, origin in origins.items():
-            for rows in checkpoint.blocks(name):
-                progress("Quantising", done / total)
-                done += rows.size
-                if not origin.is_matrix:
-                    yield name, rows
-                    continue
-                stored_as = formats[role_of(name)]
-                try:
-                    encoded = stored_as.encode(rows)
-                except ValueError as error:
-                    raise AbeleError(f"Cannot quantise {' and '.join(origin.pieces)}: {error}") from error
-                yield from zip(
-                    (f"{name}.{part}" for part in stored_as.parts(*rows.shape)), encoded, strict=True
-                )
 
-    files = [path for name in ("config.json", *TOKENIZER_FILES) if (path := source / name).exists()]
-    saved.save(target, formats, architecture.arrays(formats), blocks(), files, {"method": METHOD})
+@dataclass
+class Conversion:
+    """Min/max rounding of `checkpoint` to `formats`, a few rows at a time."""
+
+    checkpoint: Checkpoint
+    formats: Formats
+    progress: Progress
+
+    METHOD = "min-max"
+
+    def encode(self, name: str) -> Iterator[Parts]:
+        """A matrix in its format. Matrices are asked for once each, in the order of the model."""
+        return map(self.formats[role_of(name)].encode, self.checkpoint.blocks(name))
+
+    def save(self, target: Path, details: Mapping[str, Any] | None = None) -> None:
+        """Write the new folder `target`, whose manifest records the method and its `details`."""
+        specs = self.checkpoint.architecture.arrays(self.formats)
+        files = [self.checkpoint.folder / name for name in ("config.json", *TOKENIZER_FILES)]
+        record = {"method": self.METHOD, **(details or {})}
+        saved.save(target, self.formats, specs, self._blocks(), filter(Path.exists, files), record)
+
+    def _blocks(self) -> Iterator[tuple[str, np.ndarray]]:
+        architecture = self.checkpoint.architecture
+        done = 0
+        for name, origin in architecture.origins().items():
+            self.progress("Quantising", done / architecture.weight_count)
+            done += math.prod(origin.shape)
+            if not origin.is_matrix:
+                yield name, self.checkpoint.array(name)
+                continue
+            arrays = [f"{name}.{part}" for part in self.formats[role_of(name)].parts(*origin.shape)]
+            try:
+                for parts in self.encode(name):
+                    yield from zip(arrays, parts, strict=True)
+            except ValueError as error:
+                raise AbeleError(f"Cannot quantise {' and '.join(origin.pieces)}: {error}") from error

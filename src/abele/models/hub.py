@@ -9,7 +9,7 @@ from abele.errors import AbeleError
 from abele.models.config import Config
 from abele.models.registry import architecture_of
 from abele.models.tokenizer import TOKENIZER_FILES
-from abele.quantize import saved
+from abele.quantization import saved
 
 
 def download(name: str) -> Path:

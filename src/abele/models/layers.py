@@ -6,7 +6,7 @@ import numpy as np
 
 import popxl
 from abele._tensor_file import ArraySpec
-from abele.quantize.formats import Format
+from abele.quantization.formats import Format
 from popxl import ops
 from popxl_addons import Module
 
@@ -27,6 +27,11 @@ def declare_matrix(module: Module, stored_as: Format, rows: int, columns: int) -
     return stored_as.decode(*(declare(module, name, spec) for name, spec in parts.items()))
 
 
+def positions_from(start: popxl.Tensor, length: int) -> popxl.Tensor:
+    """The `length` integers from `start`."""
+    return start + popxl.constant(np.arange(length, dtype=np.int32))
+
+
 class Table(Module):
     """A `(rows, columns)` matrix, to gather from or to multiply by."""
 
@@ -39,13 +44,14 @@ class Table(Module):
 
 
 class Projection(Module):
-    """A linear layer from `(T, in)` to `(T, outputs)`."""
+    """A linear layer from `(T, in)` to `(T, outputs)`. Calibration reads its `last_input`."""
 
     def __init__(self, stored_as: Format, outputs: int, bias: bool) -> None:
         super().__init__()
         self.stored_as, self.outputs, self.has_bias = stored_as, outputs, bias
 
     def build(self, x: popxl.Tensor) -> popxl.Tensor:
+        self.last_input = x
         y = x @ declare_matrix(self, self.stored_as, self.outputs, x.shape[-1]).T
         return y + declare_vector(self, "bias", self.outputs) if self.has_bias else y
 
@@ -60,3 +66,11 @@ class RmsNorm(Module):
     def build(self, x: popxl.Tensor) -> popxl.Tensor:
         size = ops.sqrt(ops.mean(x * x, axis=1, keepdims=True) + self.epsilon)
         return x / size * declare_vector(self, "weight", x.shape[-1])
+
+
+class LayerNorm(RmsNorm):
+    """Centres each row first, and adds a bias last."""
+
+    def build(self, x: popxl.Tensor) -> popxl.Tensor:
+        centred = x - ops.mean(x, axis=1, keepdims=True)
+        return super().build(centred) + declare_vector(self, "bias", x.shape[-1])

@@ -1,12 +1,11 @@
 """Llama, and Mistral and Qwen2, which differ from it only in their settings."""
 
-import popxl
 from abele.errors import AbeleError
 from abele.models import rotary
 from abele.models.architecture import Architecture, Formats, Origin
 from abele.models.attention import attend
 from abele.models.config import Config
-from abele.models.layers import Projection, RmsNorm, Table
+from abele.models.layers import Projection, RmsNorm
 from popxl import Tensor, ops
 from popxl_addons import Module
 
@@ -66,12 +65,16 @@ class Llama(Architecture):
                         {f"{theirs}.{piece}.bias": (rows,) for piece, rows in outputs.items()}
                     )
         origins["norm.weight"] = Origin({"model.norm.weight": (width,)})
-        if not self.is_tied:
-            origins["head"] = Origin({"lm_head.weight": (self.vocabulary, width)})
-        return origins
+        return origins | self.head_origin()
 
-    def module(self, formats: Formats) -> Module:
-        return _Network(self, formats)
+    def positions(self, formats: Formats) -> Module:
+        return rotary.Rotation(self.angles)
+
+    def block(self, formats: Formats) -> Module:
+        return _Block(self, formats)
+
+    def final_norm(self) -> Module:
+        return RmsNorm(self.epsilon)
 
 
 class _Block(Module):
@@ -88,33 +91,13 @@ class _Block(Module):
         self.down = Projection(formats["down"], size.width, size.mlp_bias)
 
     def build(
-        self, x: Tensor, cos: Tensor, sin: Tensor, layer: Tensor, start: Tensor, *cache: Tensor
+        self, x: Tensor, position: list[Tensor], layer: Tensor, start: Tensor, cache: list[Tensor]
     ) -> tuple[Tensor, ...]:
         size = self.size
         heads = self.qkv(self.attention_norm(x)).reshape((x.shape[0], -1, size.head_width))
         queries, keys, values = ops.split(heads, [size.heads, size.kv_heads, size.kv_heads], axis=1)
-        queries, keys = rotary.rotate(queries, cos, sin), rotary.rotate(keys, cos, sin)
-        attended, new_cache = attend(queries, keys, values, layer, start, cache)
+        queries, keys = rotary.rotate(queries, *position), rotary.rotate(keys, *position)
+        attended, cache = attend(queries, keys, values, layer, start, cache)
         x = x + self.output(attended)
         gate, up = ops.split(self.gate_up(self.mlp_norm(x)), 2, axis=1)
-        return x + self.down(ops.swish(gate) * up), *new_cache
-
-
-class _Network(Module):
-    def __init__(self, size: Llama, formats: Formats) -> None:
-        super().__init__()
-        self.size, self.formats = size, formats
-        self.embedding = Table(formats["embedding"], size.vocabulary, size.width)
-        self.norm = RmsNorm(size.epsilon)
-        if not size.is_tied:
-            self.head = Table(formats["head"], size.vocabulary, size.width)
-
-    def build(self, tokens: Tensor, start: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
-        table, cache = self.embedding(), list(past)
-        x = ops.gather(table, tokens)
-        cos, sin = rotary.rotation(self.size.angles, start, tokens.shape[0])
-        factories, block = _Block(self.size, self.formats).create_graph(x, cos, sin, start, start, *cache)
-        for layer in range(self.size.layers):
-            weights = self.add_variable_inputs(f"layers.{layer}", factories, overwrite=True)
-            x, *cache = block.bind(weights).call(x, cos, sin, popxl.constant(layer), start, *cache)
-        return self.norm(x) @ (table if self.size.is_tied else self.head()).T, *cache
+        return x + self.down(ops.swish(gate) * up), *cache

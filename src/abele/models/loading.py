@@ -9,16 +9,15 @@ from pathlib import Path
 from abele._files import cache_folder
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
-from abele.models import conversion
-from abele.models.architecture import Architecture, role_of
+from abele.models.architecture import Architecture
 from abele.models.checkpoint import Checkpoint
 from abele.models.config import Config
+from abele.models.conversion import Conversion, usual_formats
 from abele.models.model import Model
-from abele.models.programs import Network
+from abele.models.network import Network
 from abele.models.registry import architecture_of
 from abele.models.tokenizer import Tokenizer
-from abele.quantize import saved
-from abele.quantize.formats import Float32
+from abele.quantization import saved
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,7 +26,7 @@ def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
     quantize: bool = True,
-    int8_activations: bool = True,
+    int8_activations: bool = False,
     progress: Progress = silent,
 ) -> Model:
     """Open a language model from a folder or from the Hugging Face hub.
@@ -42,24 +41,32 @@ def load(
         AbeleError: If the model cannot be found, read or run.
     """
     name = os.fspath(model)
-    folder = _quantised(name, progress) if quantize else _original(name, progress)
-    if not quantize and saved.is_saved(folder):
-        raise AbeleError(f"{name} holds only quantised weights, so it cannot run unquantised.")
-    network = _saved_network(folder, int8_activations) if quantize else _float_network(folder)
-    return Model(network, Tokenizer(folder), progress)
+    if not quantize:
+        checkpoint = open_checkpoint(name, progress)
+        return Model(checkpoint.network(), Tokenizer(checkpoint.folder), progress)
+    folder = _quantised(name, progress)
+    return Model(_saved_network(folder, int8_activations), Tokenizer(folder), progress)
+
+
+def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
+    """The float weights of a model in a folder or on the hub."""
+    folder = _original(name, progress)
+    if saved.is_saved(folder):
+        raise AbeleError(f"{name} holds only quantised weights, and this needs the float ones.")
+    return Checkpoint(folder, _architecture_in(folder))
+
+
+def original_of(name: str) -> str:
+    """The name of the float model that a folder was quantised from, or `name` if it is not quantised."""
+    if not saved.is_saved(Path(name)):
+        return name
+    return Config.read(Path(name) / saved.MANIFEST).get("source", str)
 
 
 def _saved_network(folder: Path, int8_activations: bool) -> Network:
     architecture, weights = _architecture_in(folder), saved.SavedWeights(folder)
     weights.check(architecture.arrays(weights.formats))
     return Network(architecture, weights.formats, weights.array, int8_activations)
-
-
-def _float_network(folder: Path) -> Network:
-    architecture = _architecture_in(folder)
-    origins = architecture.origins()
-    formats = {role_of(name): Float32() for name, origin in origins.items() if origin.is_matrix}
-    return Network(architecture, formats, Checkpoint(folder, origins).array, int8_activations=False)
 
 
 def _architecture_in(folder: Path) -> Architecture:
@@ -87,7 +94,7 @@ def _quantised(name: str, progress: Progress) -> Path:
         return path
     label = re.sub(r"[^\w.-]+", "-", path.absolute().name, flags=re.ASCII)[:64]
     versions = cache_folder() / "models" / f"{label}-{_digest(path.resolve() if is_local else name)}"
-    target = versions / _digest(saved.VERSION, conversion.METHOD, _listing(path) if is_local else None)
+    target = versions / _digest(saved.VERSION, Conversion.METHOD, _listing(path) if is_local else None)
     if saved.is_saved(target):
         try:
             _saved_network(target, int8_activations=False)
@@ -100,7 +107,7 @@ def _quantised(name: str, progress: Progress) -> Path:
         return source
     architecture = _architecture_in(source)
     try:
-        conversion.convert(source, target, architecture, conversion.usual_formats(architecture), progress)
+        Conversion(Checkpoint(source, architecture), usual_formats(architecture), progress).save(target)
     except OSError as error:
         # Another process may have finished the same work first.
         if not saved.is_saved(target):

@@ -1,15 +1,18 @@
 """A loaded language model."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from abele._progress import Progress
 from abele.errors import AbeleError
-from abele.models.programs import Decoder, Network, Scorer
+from abele.models.decoder import Decoder
+from abele.models.network import Network
+from abele.models.programs import Function
 from abele.models.sampling import Sampler
+from abele.models.texts import cut_windows
 from abele.models.tokenizer import Message, Tokenizer
 from abele_kernels import kernel_name
 
@@ -40,13 +43,25 @@ class Generation:
     kernel: str
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's mean next-token `loss`, in nats, on `windows` of `context` tokens, and its size."""
+
+    perplexity: float
+    loss: float
+    windows: int
+    context: int
+    weight_bytes: int
+    bits_per_weight: float
+
+
 class Model:
     """What `abele.load` returns. It compiles on first use, and serves one thread at a time."""
 
     def __init__(self, network: Network, tokenizer: Tokenizer, progress: Progress) -> None:
         self._network, self._tokenizer, self._progress = network, tokenizer, progress
         self._decoder: Decoder | None = None
-        self._scorer: Scorer | None = None
+        self._passes: dict[int, Function] = {}
 
     @property
     def context(self) -> int:
@@ -110,7 +125,28 @@ class Model:
             kernel_name() if self._network.is_quantised else "xla",
         )
 
-    def logits(self, tokens: Sequence[int], *, cache: bool = False) -> np.ndarray:
+    def evaluate(self, text: str, *, context: int | None = None, windows: int | None = None) -> Evaluation:
+        """Judge the model on up to `windows` consecutive windows of `text`, each of `context` tokens.
+
+        No special tokens are added. By default a window has 512 tokens, or the model's context if less.
+        """
+        architecture, losses = self._network.architecture, []
+        cut = cut_windows(text, self._tokenizer, architecture, context, windows)
+        for done, window in enumerate(cut, 1):
+            logits = self.logits(window)[:-1]
+            logits -= logits.max(axis=1, keepdims=True)
+            right = logits[np.arange(len(logits)), window[1:]]
+            losses.append(np.log(np.exp(logits, out=logits).sum(axis=1)) - right)
+            self._progress("Evaluating", done / len(cut))
+        loss, size = np.mean(losses, dtype=np.float64), self._network.weight_bytes
+        if not np.isfinite(loss):
+            raise AbeleError("The model's loss is NaN or infinite. Its weights may be damaged.")
+        count, length = cut.shape
+        return Evaluation(
+            float(np.exp(loss)), float(loss), count, length, size, 8 * size / architecture.weight_count
+        )
+
+    def logits(self, tokens: Iterable[int], *, cache: bool = False) -> np.ndarray:
         """The float32 logits `(len(tokens), vocabulary)` of the token after each of `tokens`.
 
         They come from one pass, which is compiled for this length, or with `cache` from a step for each.
@@ -120,11 +156,15 @@ class Model:
             decoder = self._decoder_for(len(tokens))
             decoder.restart(tokens[:1])
             return np.stack([decoder.append([token]) for token in tokens])
-        if self._scorer is None or self._scorer.length != len(tokens):
-            self._scorer = None
+        inputs, network = (np.array(tokens, np.int32), np.zeros((), np.int32)), self._network
+        if len(tokens) not in self._passes:
+            # Each holds its own copy of float weights, so only the last is kept.
+            self._passes.clear()
             self._progress("Compiling", None)
-            self._scorer = Scorer(self._network, len(tokens))
-        return self._scorer.logits(tokens)
+            self._passes[len(tokens)] = Function(
+                network.module(), inputs, network.array, network.int8_activations
+            )
+        return self._passes[len(tokens)](*inputs)[0]
 
     def _checked(self, tokens: list[int], role: str, room: int) -> list[int]:
         if not tokens:
@@ -134,9 +174,7 @@ class Model:
                 f"The {role} is too long: it has {len(tokens)} tokens, and the model's context of "
                 f"{self.context} allows {self.context - room}."
             )
-        vocabulary = self._network.architecture.vocabulary
-        if outside := [token for token in tokens if not 0 <= token < vocabulary]:
-            raise AbeleError(f"The {role} has the token {outside[0]}, outside a vocabulary of {vocabulary}.")
+        self._network.architecture.check_tokens(tokens, role)
         return tokens
 
     def _decoder_for(self, length: int) -> Decoder:

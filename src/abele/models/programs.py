@@ -1,147 +1,50 @@
-"""The PopXL programs that run a model."""
+"""Turning modules into attached sessions."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 import popxl
 from abele._files import cache_folder
-from abele.models.architecture import Architecture, Formats
-from abele.quantize.formats import Float32
-from popxl import Tensor, ops
-from popxl_addons import Module, NamedTensors
-
-# How many tokens of a prompt one run takes. More would be wasted on the padding of short prompts.
-_CHUNK = 64
+from popxl import ops
+from popxl_addons import Module, NamedTensors, host_store
 
 
-@dataclass(frozen=True)
-class Network:
-    """An architecture with its weights, which `array` gives by the names of its variables."""
-
-    architecture: Architecture
-    formats: Formats
-    array: Callable[[str], np.ndarray]
-    int8_activations: bool
-
-    @property
-    def is_quantised(self) -> bool:
-        return any(stored_as != Float32() for stored_as in self.formats.values())
-
-    def module(self) -> Module:
-        return self.architecture.module(self.formats)
-
-    def variables(self) -> NamedTensors:
-        """The weights, as variables of the current Ir."""
-        names = self.architecture.arrays(self.formats)
-        return NamedTensors.from_dict({name: popxl.variable(self.array(name), name=name) for name in names})
-
-    def attached_session(self, ir: popxl.Ir) -> popxl.Session:
-        """`ir` compiled, or read from the cache of programs, and ready to run."""
-        options = ir._pb_ir.getSessionOptions()
-        options.enableEngineCaching, options.cachePath = True, str(cache_folder() / "programs")
-        session = popxl.Session(ir, "ipu_hw", False, int8_activations=self.int8_activations)
-        return session.__enter__()
+def variables(names: Iterable[str], array: Callable[[str], np.ndarray]) -> NamedTensors:
+    """A variable of the current Ir for each name. One that `array` maps from a file is not copied."""
+    return NamedTensors.from_dict({name: popxl.variable(array(name), name=name) for name in names})
 
 
-def _output(t: Tensor) -> popxl.DeviceToHostStream:
-    stream = popxl.d2h_stream(t.shape, t.dtype)
-    ops.host_store(stream, t)
-    return stream
+def attached_session(ir: popxl.Ir, int8_activations: bool = False) -> popxl.Session:
+    """`ir` compiled, or read from the cache of programs, and ready to run."""
+    options = ir._pb_ir.getSessionOptions()
+    options.enableEngineCaching, options.cachePath = True, str(cache_folder() / "programs")
+    return popxl.Session(ir, "ipu_hw", False, int8_activations=int8_activations).__enter__()
 
 
-class Scorer:
-    """Gives the logits at every position of `length` tokens, with no cache."""
+class Function:
+    """`module` as a function of arrays like `examples`, with the weights that `array` gives by name."""
 
-    def __init__(self, network: Network, length: int) -> None:
-        self.length = length
+    def __init__(
+        self,
+        module: Module,
+        examples: Iterable[np.ndarray],
+        array: Callable[[str], np.ndarray],
+        int8_activations: bool = False,
+    ) -> None:
         ir = popxl.Ir()
         with ir.main_graph:
-            self._tokens = popxl.h2d_stream((length,), popxl.int32)
-            inputs = ops.host_load(self._tokens), popxl.constant(0)
-            _, graph = network.module().create_graph(*inputs)
-            self._logits = _output(*graph.bind(network.variables()).call(*inputs))
-        self._session = network.attached_session(ir)
+            self._inputs = [popxl.h2d_stream(x.shape, popxl.dtype.as_dtype(x)) for x in examples]
+            inputs = [ops.host_load(stream) for stream in self._inputs]
+            factories, graph = module.create_graph(*inputs)
+            self._variables = variables(factories.keys_flat(), array)
+            self._outputs = [host_store(t) for t in graph.bind(self._variables).call(*inputs)]
+        self._session = attached_session(ir, int8_activations)
 
-    def logits(self, tokens: Sequence[int]) -> np.ndarray:
-        """Float32 `(length, vocabulary)`."""
-        return self._session.run({self._tokens: np.array(tokens, np.int32)})[self._logits]
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        results = self._session.run(dict(zip(self._inputs, arrays, strict=True)))
+        return [results[stream] for stream in self._outputs]
 
-
-class _Prefill(Module):
-    """Fills the cache. The logits are unused, so XLA drops the work that only they need."""
-
-    def __init__(self, model: Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def build(self, tokens: Tensor, start: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
-        return self.model(tokens, start, *cache)[1:]
-
-
-class Decoder:
-    """Gives the logits that follow up to `capacity` tokens, keeping their keys and values on the device.
-
-    Sessions cannot share a variable, so one program both reads prompts and takes steps. A run puts up
-    to a chunk of tokens into the cache, if it is given any, and then takes a step with one more.
-    """
-
-    def __init__(self, network: Network, capacity: int) -> None:
-        self.capacity = capacity
-        self.tokens: list[int] = []
-        size = network.architecture
-        # The padding of the last chunk is written too.
-        shape = (size.layers, size.kv_heads, capacity + _CHUNK, size.head_width)
-        empty = np.zeros(shape, np.float16 if network.is_quantised else np.float32)
-
-        ir = popxl.Ir()
-        with ir.main_graph, popxl.in_sequence():
-            weights = network.variables()
-            variables = [popxl.variable(empty, name=name) for name in ("keys", "values")]
-            self._request = popxl.h2d_stream((_CHUNK + 3,), popxl.int32)
-            chunk, token, start, count = ops.split(ops.host_load(self._request), [_CHUNK, 1, 1, 1])
-            start, count = start.reshape(()), count.reshape(())
-
-            _, prefill = _Prefill(network.module()).create_graph(chunk, start, *variables)
-            # The work is in the then-branch: in the other, XLA would copy the whole cache.
-            cache = ops.conditional(
-                ops.greater(count, popxl.constant(0)),
-                prefill.graph,
-                ir.create_graph(lambda keys, values: (keys, values), *variables),
-                then_inputs=[chunk, start, *variables],
-                else_inputs=variables,
-                then_inputs_dict=prefill.bind(NamedTensors(model=weights)).args,
-            )
-            _, step = network.module().create_graph(token, start, *cache)
-            logits, *cache = step.bind(weights).call(token, start + count, *cache)
-            for variable, updated in zip(variables, cache, strict=True):
-                ops.var_updates.copy_var_update_(variable, updated)
-            self._logits = _output(logits.reshape((size.vocabulary,)))
-        self._session = network.attached_session(ir)
-        # Brings the mapped weights into memory, so that no prompt is timed with that.
-        self._run([0])
-
-    def restart(self, tokens: Sequence[int]) -> int:
-        """Forget what `tokens` does not start with, and its last token. Returns how many tokens remain."""
-        pairs = zip(self.tokens, tokens[:-1], strict=False)
-        shared = next((i for i, (a, b) in enumerate(pairs) if a != b), len(tokens) - 1)
-        del self.tokens[shared:]
-        return len(self.tokens)
-
-    def append(self, tokens: Sequence[int]) -> np.ndarray:
-        """Take one or more tokens, and give the float32 logits `(vocabulary,)` of the next."""
-        if not 0 < len(tokens) <= self.capacity - len(self.tokens):
-            raise ValueError(f"{len(tokens)} tokens cannot follow {len(self.tokens)} of {self.capacity}.")
-        for start in range(0, len(tokens), _CHUNK + 1):
-            part = tokens[start : start + _CHUNK + 1]
-            logits = self._run(part)
-            self.tokens += part
-        return logits
-
-    def _run(self, tokens: Sequence[int]) -> np.ndarray:
-        request = np.zeros(_CHUNK + 3, np.int32)
-        count = len(tokens) - 1
-        request[:count] = tokens[:count]
-        request[_CHUNK:] = tokens[count], len(self.tokens), count
-        return self._session.run({self._request: request})[self._logits]
+    def set_weights(self, array: Callable[[str], np.ndarray]) -> None:
+        """Replace every weight."""
+        self._session.write_variables_data({v: array(name) for name, v in self._variables.to_dict().items()})

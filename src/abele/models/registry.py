@@ -5,9 +5,11 @@ from collections.abc import Callable
 from abele.errors import AbeleError
 from abele.models.architecture import Architecture
 from abele.models.config import Config
+from abele.models.gpt2 import Gpt2
 from abele.models.llama import Llama
 
 _ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {
+    "gpt2": Gpt2,
     "llama": Llama,
     "mistral": Llama,
     "qwen2": Llama,

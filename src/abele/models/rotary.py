@@ -4,7 +4,9 @@ import numpy as np
 
 import popxl
 from abele.models.config import Config
+from abele.models.layers import positions_from
 from popxl import Tensor, ops
+from popxl_addons import Module
 
 
 def frequencies(config: Config, head_width: int) -> np.ndarray:
@@ -26,14 +28,20 @@ def frequencies(config: Config, head_width: int) -> np.ndarray:
     return angles.astype(np.float32)
 
 
-def rotation(angles: np.ndarray, start: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The cosines and sines, each `(length, 1, pairs)`, of the positions from `start`."""
-    positions = ops.cast(start + popxl.constant(np.arange(length, dtype=np.int32)), popxl.float32)
-    turned = positions.reshape((length, 1, 1)) * popxl.constant(angles)
-    return ops.cos(turned), ops.sin(turned)
+class Rotation(Module):
+    """Passes on `x (T, width)`, with the cosines and the sines `(T, 1, pairs)` of its positions."""
+
+    def __init__(self, angles: np.ndarray) -> None:
+        super().__init__()
+        self.angles = angles
+
+    def build(self, x: Tensor, start: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        positions = ops.cast(positions_from(start, x.shape[0]), popxl.float32)
+        turned = positions.reshape((-1, 1, 1)) * popxl.constant(self.angles)
+        return x, ops.cos(turned), ops.sin(turned)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x`, of shape `(T, heads, 2 * pairs)`, turned by a `rotation`."""
+    """`x`, of shape `(T, heads, 2 * pairs)`, turned by a `Rotation`."""
     first, second = ops.split(x, 2, axis=2)
     return ops.concat([first * cos - second * sin, second * cos + first * sin], axis=2)

@@ -12,7 +12,7 @@ import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers.decoders import DecodeStream
 
-from abele._files import read_optional_json
+from abele._files import read_optional_json, read_text
 from abele.errors import AbeleError
 
 TOKENIZER_FILES = (
@@ -100,10 +100,7 @@ class Tokenizer:
 
     def _template(self) -> str | None:
         path = self._folder / "chat_template.jinja"
-        try:
-            template = path.read_text("utf-8-sig") if path.exists() else self._settings.get("chat_template")
-        except (OSError, UnicodeError) as error:
-            raise AbeleError(f"Cannot read {path} as UTF-8: {error}.") from error
+        template = read_text(path) if path.exists() else self._settings.get("chat_template")
         if isinstance(template, list):
             return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
         return template

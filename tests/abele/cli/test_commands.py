@@ -29,7 +29,7 @@ def run(monkeypatch, capsys):
 def test_generate_streams_to_stdout_and_reports_on_stderr(run, folder):
     arguments = ("generate", "Hi", "--model", folder, "--max-tokens", 9, "--temperature", 0)
     status, text, report = run(*arguments)
-    expected = abele.load(folder).generate("Hi", max_tokens=9, temperature=0).text
+    expected = abele.load(folder, int8_activations=True).generate("Hi", max_tokens=9, temperature=0).text
     assert (status, text) == (0, expected + "\n")
     assert report.startswith("Quantising...\nCompiling...\n[9 tokens at ")
 

@@ -10,7 +10,7 @@ from tests.harness import evaluate, gradients, load, store
 
 
 def packed(rows, groups, group_size, dtype=np.float32, leading=()):
-    """Random codes, scales and biases, and the float64 matrix `(rows, groups * group_size)` that they mean."""
+    """Random codes, scales and biases, and the float64 matrix that they stand for."""
     random = np.random.default_rng(rows)
     codes = random.integers(0, 16, (*leading, rows, groups, group_size))
     scale, bias = random.normal(0, 0.1, (2, *leading, rows, groups, 1)).astype(dtype)

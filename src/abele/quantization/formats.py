@@ -9,11 +9,12 @@ import numpy as np
 
 import popxl
 from abele._tensor_file import ArraySpec
-from abele.quantize.int8 import compress_int8, decompress_int8
+from abele.quantization.int8 import compress_int8, decompress_int8
 from popxl import ops
 from popxl_addons.ops.group_quantize_decompress import (
     group_quantize_compress_numpy,
     group_quantize_decompress,
+    group_quantize_decompress_numpy,
 )
 
 _HALF = np.dtype(np.float16)
@@ -33,6 +34,10 @@ class Format(abc.ABC):
         """The parts, in order, of some rows of a float32 matrix."""
 
     @abc.abstractmethod
+    def restore(self, *parts: np.ndarray) -> np.ndarray:
+        """The float32 rows that `parts` stand for."""
+
+    @abc.abstractmethod
     def decode(self, *parts: popxl.Tensor) -> popxl.Tensor:
         """The float32 matrix. Products and gathers read it from the parts, without building it."""
 
@@ -48,6 +53,9 @@ class Float32(Format):
 
     def encode(self, matrix: np.ndarray) -> tuple[np.ndarray, ...]:
         return (matrix,)
+
+    def restore(self, *parts: np.ndarray) -> np.ndarray:
+        return parts[0]
 
     def decode(self, *parts: popxl.Tensor) -> popxl.Tensor:
         return parts[0]
@@ -71,6 +79,16 @@ class Int4(Format):
     def encode(self, matrix: np.ndarray) -> tuple[np.ndarray, ...]:
         return group_quantize_compress_numpy(matrix, self.group_size)
 
+    def pack(self, codes: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The parts for `codes (rows, groups, group_size)` that were chosen in another way."""
+        codes = np.ascontiguousarray(codes, np.uint8)
+        # The first code of a word is its top nibble.
+        return (codes[..., 0::2] << 4 | codes[..., 1::2]).view(">u2").astype(np.uint16), scale, bias
+
+    def restore(self, *parts: np.ndarray) -> np.ndarray:
+        words, scale, bias = parts
+        return group_quantize_decompress_numpy(words, scale.astype(np.float32), bias.astype(np.float32))
+
     def decode(self, *parts: popxl.Tensor) -> popxl.Tensor:
         return ops.cast(group_quantize_decompress(*parts), popxl.float32)  # type: ignore[arg-type]
 
@@ -90,6 +108,10 @@ class Int8(Format):
 
     def encode(self, matrix: np.ndarray) -> tuple[np.ndarray, ...]:
         return compress_int8(matrix, self.group_size)
+
+    def restore(self, *parts: np.ndarray) -> np.ndarray:
+        codes, scale = parts
+        return codes * scale.astype(np.float32).repeat(self.group_size, axis=1)
 
     def decode(self, *parts: popxl.Tensor) -> popxl.Tensor:
         return decompress_int8(*parts)

@@ -1,4 +1,4 @@
-"""The Llama family against transformers."""
+"""Each architecture against transformers."""
 
 import numpy as np
 import pytest
@@ -20,6 +20,8 @@ VARIANTS = {
     "biased-sharded": {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "max_shard_size": "100KB"},
     "llama3-rope": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA_3}},
     "mistral-float16": {"kind": "mistral", "num_key_value_heads": 1, "dtype": torch.float16},
+    "gpt2": {"kind": "gpt2"},
+    "gpt2-untied": {"kind": "gpt2", "tie_word_embeddings": False, "n_inner": 96},
     "qwen2": {"kind": "qwen2", "num_key_value_heads": 4},
 }
 
@@ -65,11 +67,11 @@ def test_quantised_logits_match_those_of_the_rounded_weights(tmp_path):
             weight.data = rounded(weight.data, bits, group_size)
     expected = logits_of(reference, TOKENS)
 
-    faithful = abele.load(tmp_path / "model", int8_activations=False)
+    faithful = abele.load(tmp_path / "model")
     np.testing.assert_allclose(faithful.logits(TOKENS), expected, atol=1e-4)
     # The cache is float16.
     np.testing.assert_allclose(faithful.logits(TOKENS, cache=True), expected, atol=2e-2)
-    error = abele.load(tmp_path / "model").logits(TOKENS, cache=True) - expected
+    error = abele.load(tmp_path / "model", int8_activations=True).logits(TOKENS, cache=True) - expected
     assert np.linalg.norm(error) < 0.05 * np.linalg.norm(expected)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from abele._files import read_json
 from abele._tensor_file import ArraySpec, TensorFile, write_tensors
 from abele.errors import AbeleError
-from abele.quantize.formats import FORMATS, Format
+from abele.quantization.formats import FORMATS, Format
 
 VERSION = 1
 MANIFEST = "abele.json"

@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import abele
-from abele.models.config import Config
-from abele.models.conversion import convert, usual_formats
-from abele.models.registry import architecture_of
-from abele.quantize.formats import Int4
-from abele.quantize.saved import SavedWeights
+from abele._progress import silent
+from abele.models.conversion import Conversion, usual_formats
+from abele.models.loading import open_checkpoint
+from abele.quantization.formats import Int4
+from abele.quantization.saved import SavedWeights
 from tests.abele.small_models import edit_json, make_model
 
 
@@ -81,9 +81,9 @@ def test_a_tied_head_is_the_embedding_also_in_four_bits_after_saving(tmp_path):
     tensors["model.norm.weight"] = np.float32([1, 0, 1, 2])
     save_file(tensors, source / "model.safetensors")
 
-    architecture = architecture_of(Config.read(source / "config.json"))
-    formats = {**usual_formats(architecture), "embedding": Int4(4)}
-    convert(source, tmp_path / "saved", architecture, formats, lambda stage, done: None)
+    checkpoint = open_checkpoint(str(source), silent)
+    formats = {**usual_formats(checkpoint.architecture), "embedding": Int4(4)}
+    Conversion(checkpoint, formats, silent).save(tmp_path / "saved")
     for model in (abele.load(source, quantize=False), abele.load(tmp_path / "saved")):
         np.testing.assert_allclose(model.logits([0]), [[40, 20, 45]], rtol=1e-6)
 

@@ -1,0 +1,1 @@
+"""4-bit inference beside ONNX Runtime, PyTorch and llama.cpp."""

@@ -1,0 +1,42 @@
+"""`abele quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import abele
+from abele._files import read_text
+from abele.cli._common import MODEL_HELP, Context, Json, ProgressDisplay, print_json
+
+
+def quantize(
+    model: Annotated[str, Argument(help=MODEL_HELP)],
+    folder: Annotated[Path, Argument(help="A new or empty folder for the result.")],
+    calibration: Annotated[Path | None, Option(help="A text file; rounding to suit it loses less.")] = None,
+    group_size: Annotated[int | None, Option(help="Weights that share a range.", show_default="64")] = None,
+    windows: Annotated[int, Option(min=1, help="The most windows of the text to use.")] = 32,
+    context: Context = None,
+    as_json: Json = False,
+) -> None:
+    """Quantise MODEL to 4 bits with care, into a FOLDER that any --model takes."""
+    text = None if calibration is None else read_text(calibration)
+    with ProgressDisplay() as progress:
+        report = abele.quantize(
+            model,
+            folder,
+            calibration=text,
+            group_size=group_size,
+            windows=windows,
+            context=context,
+            progress=progress,
+        )
+    if as_json:
+        print_json(report)
+        return
+    print(f"{'Layer':<12}{'MB':>9}{'Error':>9}")
+    for layer in report.layers:
+        print(f"{layer.name:<12}{layer.weight_bytes / 1e6:>9.2f}{layer.error:>9.1%}")
+    print(
+        f"{report.weight_bytes / 1e6:.1f} MB, {report.bits_per_weight:.2f} bits a weight, in {report.folder}"
+    )

@@ -1,0 +1,62 @@
+"""An architecture with its weights, as a module and its variables."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import popxl
+from abele.models.architecture import Architecture, Formats
+from abele.models.layers import Table
+from abele.quantization.formats import Float32
+from popxl import Tensor, ops
+from popxl_addons import Module
+
+
+class Transformer(Module):
+    """From `(tokens, start, *cache)` to `(logits, *cache)`.
+
+    `tokens` is int32 `(T,)`, the first at position `start`, and `logits` is `(T, vocabulary)`.
+    `cache` is empty, or the keys and the values of `attention.attend`.
+    """
+
+    def __init__(self, architecture: Architecture, formats: Formats) -> None:
+        super().__init__()
+        self.architecture, self.formats = architecture, formats
+        self.embedding = Table(formats["embedding"], architecture.vocabulary, architecture.width)
+        self.positions = architecture.positions(formats)
+        self.norm = architecture.final_norm()
+        if not architecture.is_tied:
+            self.head = Table(formats["head"], architecture.vocabulary, architecture.width)
+
+    def build(self, tokens: Tensor, start: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
+        table, cache = self.embedding(), list(past)
+        x, *position = self.positions(ops.gather(table, tokens), start)
+        factories, block = self.architecture.block(self.formats).create_graph(
+            x, position, start, start, cache
+        )
+        for layer in range(self.architecture.layers):
+            weights = self.add_variable_inputs(f"layers.{layer}", factories, overwrite=True)
+            x, *cache = block.bind(weights).call(x, *position, popxl.constant(layer), start, *cache)
+        return self.norm(x) @ (table if self.architecture.is_tied else self.head()).T, *cache
+
+
+@dataclass(frozen=True)
+class Network:
+    """What a program needs to run a model. `array` gives the weights by the names of their variables."""
+
+    architecture: Architecture
+    formats: Formats
+    array: Callable[[str], np.ndarray]
+    int8_activations: bool = False
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(stored_as != Float32() for stored_as in self.formats.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.architecture.arrays(self.formats).values())
+
+    def module(self) -> Module:
+        return Transformer(self.architecture, self.formats)
