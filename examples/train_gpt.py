@@ -294,16 +294,17 @@ def sample(c: Config, text: np.ndarray, step: int) -> np.ndarray:
     return text[starts + np.arange(c.sequence + 1)].astype(np.int32)
 
 
+def for_replicas(c: Config, tokens: np.ndarray) -> np.ndarray:
+    """`(windows, sequence)` bytes as a stream's data, less the first byte of each replica's vocabulary."""
+    part = VOCABULARY // c.tensor_parallel
+    rows = tokens.reshape(-1, c.tokens)
+    return tensor_parallel_input(rows, c.tensor_parallel, c.replicas, lambda x, k: x - k * part)
+
+
 def train_step(c: Config, session: addons.TaskSession, text: np.ndarray) -> float:
     """Take the session's next step, and return the mean loss."""
-
-    def spread(tokens: np.ndarray) -> np.ndarray:
-        part = VOCABULARY // c.tensor_parallel
-        rows = tokens.reshape(-1, c.tokens)
-        return tensor_parallel_input(rows, c.tensor_parallel, c.replicas, lambda x, k: x - k * part)
-
     windows = sample(c, text, session.session_state["steps"])
-    tokens, labels = spread(windows[:, :-1]), spread(windows[:, 1:])
+    tokens, labels = for_replicas(c, windows[:, :-1]), for_replicas(c, windows[:, 1:])
     data = (tokens, labels, np.ones(tokens.shape[:-1], np.float32))
     return float(session.run(dict(zip(session.inputs, data, strict=True)))[session.outputs.loss].mean())
 
