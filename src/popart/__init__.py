@@ -6,7 +6,7 @@ from popart._devices import (
     DeviceSelectionCriterion,
     SyncPattern,
 )
-from popart._logger import getLogger
+from popart._logger import getLogger, initializePoplarDebugInfo
 from popart._types import DataType, versionString
 from popxl._compat.facades import DataFlow
 from popxl._compat.patterns import Patterns, PatternsLevel

@@ -14,6 +14,10 @@ class Logger:
     critical = staticmethod(partial(log, "CRITICAL"))
 
 
+def initializePoplarDebugInfo(filename: str, format: str = "cbor") -> None:
+    """Accepted so that programs run. Poplar compiles nothing, so no file is written."""
+
+
 def getLogger(name: str = "all") -> Logger:
     """The process's one log, whatever the `name`."""
     return Logger()

@@ -33,6 +33,7 @@ class Ir:
         self._op_ids = count(100)
         self._remote_buffer_ids = count(1)
         self._has_session = False
+        self._left_out: set[Graph] = set()
         self._main_graph = Graph._create(self, "")
         self.num_host_transfers = 1
         self.replication_factor = 1 if replication == "popdist" else replication
@@ -121,8 +122,17 @@ class Ir:
         return {slot.stream for slot in self._slots() if isinstance(slot, OutputData)}
 
     def _slots(self) -> list[Slot]:
-        ops = (op for graph in self._graphs.values() for op in graph._ops)
+        ops = (op for graph in self._listed_graphs() for op in graph._ops)
         return [slot for op in ops if op.primitive.slots for slot in op.primitive.slots(op)]
+
+    def _listed_graphs(self) -> list[Graph]:
+        """The graphs in the order made, without those that a Session found to be unused."""
+        unused = self._left_out and self._left_out.difference(self._main_graph._reachable())
+        return [graph for graph in self._graphs.values() if graph not in unused]
+
+    def _record_session(self) -> None:
+        self._has_session = True
+        self._left_out = set(self._graphs.values()).difference(self._main_graph._reachable())
 
     def dot_checkpoint(self, check: str, save_dir: Path | str | None = None) -> None:
         """Write each graph as a Graphviz file, if `check` is enabled, in `save_dir` or else `logDir`.

@@ -41,7 +41,9 @@ class Session:
         *,
         int8_activations: bool = False,
     ) -> None:
-        if not any(graph._ops for graph in ir._graphs.values()):
+        # Holding a shard on the device counts as work, since it stands for a load and a store.
+        has_shards = any(v._remote and v._resident is not None for v in ir.main_graph.variables)
+        if not (has_shards or any(graph._ops for graph in ir._graphs.values())):
             raise RuntimeError("The Ir has no ops, so there is nothing to run.")
         self._ir = ir
         self._program = Program(ir, int8_activations)
@@ -55,7 +57,7 @@ class Session:
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
         self._executable = compile_program(self._program, self._device)
-        ir._has_session = True
+        ir._record_session()
 
         self._can_fetch = all(v._data.flags.writeable for v in self._program.variables)
         self.weights_to_host_on_exit = weights_to_host_on_exit and self._can_fetch
@@ -126,6 +128,8 @@ class Session:
     def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[list[jax.Array], np.ndarray]:
         self._require_attached("run")
         program, state = self._program, self._state
+        if self._ir.replication_factor != program.replicas:
+            raise NotImplementedError("Replicas cannot be spread over several processes; use popxl.Ir(n).")
         if not state.is_loaded:
             # The device was attached by hand, or by another session.
             self._upload()

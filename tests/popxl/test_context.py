@@ -24,10 +24,17 @@ def test_the_innermost_graph_is_current(ir):
 
 def test_settings_are_restored_after_an_exception():
     context = get_current_context()
-    with pytest.raises(KeyError), popxl.ipu(2) as ipu, popxl.io_tiles(), popxl.in_sequence() as mode:
-        with popxl.name_scope("a"), popxl.name_scope("b") as scopes, popxl.in_sequence("pass") as passed:
-            assert (ipu, mode, scopes, passed) == (2, True, ["a", "b"], None)
-            raise KeyError
+    with (
+        pytest.raises(KeyError),
+        popxl.ipu(2) as ipu,
+        popxl.io_tiles(),
+        popxl.in_sequence() as mode,
+        popxl.name_scope("a"),
+        popxl.name_scope("b") as scopes,
+        popxl.in_sequence("pass") as passed,
+    ):
+        assert (ipu, mode, scopes, passed) == (2, True, ["a", "b"], None)
+        raise KeyError
     assert (context.ipu_id, context.io_tile_set, context.name_scopes, context.in_sequence) == (
         0,
         False,

@@ -6,6 +6,7 @@ import torch
 
 import popart
 import popxl
+import popxl.testing
 from popxl import ops
 from popxl.utils import _to_device_info
 from tests.harness import evaluate, load, run, store
@@ -200,9 +201,12 @@ def test_cursors_belong_to_streams_and_restart_on_each_run(ir):
     ir.num_host_transfers = 5
     source, sink = popxl.h2d_stream((), popxl.int32), popxl.d2h_stream((), popxl.int32)
     body = ir.create_graph(lambda: ops.host_store(sink, ops.host_load(source) * 10 + ops.host_load(source)))
-    ir.create_graph(lambda: store(load(())[1]))
+    with ir.create_empty_graph():
+        store(load(())[1])
     ops.repeat(body, 2)
     with popxl.Session(ir) as session:
+        assert session.expected_inputs() == ir.get_all_h2d_streams() == {source}
+        assert len(ir._pb_ir.getAllGraphs()) == 3
         for _ in range(2):
             outputs = {sink: np.full(6, -1, np.int32)}
             assert session.run_with_outputs({source: [1, 2, 3, 4, 5]}, outputs) is None
@@ -216,8 +220,6 @@ def test_too_many_transfers(ir):
 
 
 def test_every_dtype_is_streamed_bit_for_bit():
-    import popxl.testing
-
     rng = np.random.default_rng(0)
     types = [d.as_numpy() for d in popxl.testing.get_all_dtypes()]
     arrays = [np.frombuffer(rng.bytes(3 * d.itemsize), d) for d in types] + [np.array([True, False])]

@@ -39,7 +39,7 @@ class IrFacade:
         return self._ir._options
 
     def getAllGraphs(self) -> list[GraphFacade]:
-        return [GraphFacade(graph) for graph in self._ir._graphs.values()]
+        return [GraphFacade(graph) for graph in self._ir._listed_graphs()]
 
     def getMainGraph(self) -> GraphFacade:
         return GraphFacade(self._ir.main_graph)

@@ -93,7 +93,10 @@ def test_distributed_options_set_the_global_factor_and_streams_stay_local(ir):
         2,
         True,
     )
-    assert popxl.Session(ir, "ipu_model").create_host_outputs()[sink].shape == (2, 3)
+    with popxl.Session(ir, "ipu_model") as session:
+        assert session.create_host_outputs()[sink].shape == (2, 3)
+        with pytest.raises(NotImplementedError, match="several processes"):
+            session.run()
 
 
 def test_the_low_level_runtime(ir):

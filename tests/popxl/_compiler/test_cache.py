@@ -32,6 +32,7 @@ def train(weight=1.0, function=ops.negate, device="ipu_hw", **options):
         sink = store(w)
     with popxl.Session(ir, device) as session:
         session.run({source: 3.0})
+        session.weights_to_host()
         assert session.run({source: 3.0})[sink] == session.get_tensor_data(w)
     return session.get_tensor_data(w).item()
 
