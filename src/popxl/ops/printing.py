@@ -9,7 +9,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
 from popxl import dtypes
 from popxl._compiler.scope import Scope
@@ -80,8 +79,9 @@ def _write(
 def _print(scope: Scope, op: Op, x: jax.Array) -> jax.Array:
     if op.attrs["print_self"]:
         active = jnp.asarray(True) if scope.active is None else scope.active
-        # One call for all the replicas keeps their lines in order, and the program small.
-        scope.state[Prints()] = io_callback(
+        # One call for all the replicas keeps their lines in order, and the program small. It passes
+        # for pure, because JAX refuses `io_callback` in a conditional under `vmap`.
+        scope.state[Prints()] = jax.pure_callback(
             functools.partial(_write, op.attrs["title"], op.attrs["layout"], op.output.dtype),
             jax.ShapeDtypeStruct((), np.int32),
             scope.state[Prints()],

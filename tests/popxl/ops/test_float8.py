@@ -54,7 +54,7 @@ def test_casts_agree_with_the_host_bit_for_bit(dtype, wide):
 def test_products_of_mixed_formats_are_scaled_before_they_can_overflow(op, reference, shapes):
     rng = np.random.default_rng(0)
     codes = [
-        encode(rng.uniform(size / 8, size, shape), dtype).view(dtype.as_numpy())
+        encode(size * rng.uniform(1 / 8, 1, shape), dtype).view(dtype.as_numpy())
         for shape, dtype, size in zip(shapes, FORMATS, (200, -50000), strict=True)
     ]
     exact = (

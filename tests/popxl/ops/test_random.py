@@ -2,12 +2,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from popxl.ops.random_seed import create_random_seed
 from scipy import stats
 
 import popxl
 from popxl import ops
 from popxl.errors import popart_exception
-from popxl.ops.random_seed import create_random_seed
 from tests.harness import evaluate, gradients
 
 SEED = np.uint32([3, 4])
