@@ -78,6 +78,9 @@ class Session:
         return self._device.isAttached
 
     def __enter__(self) -> Self:
+        device, wanted = self._device, self._compiled_for
+        if (device.type, device.numIpus) != (wanted.type, wanted.numIpus):
+            raise popart_exception(f"The session was compiled for {wanted}, and cannot attach to {device}.")
         was_attached = self.is_attached
         if not was_attached:
             self._attach()
@@ -85,13 +88,10 @@ class Session:
         return self
 
     def _attach(self) -> None:
-        device, wanted = self._device, self._compiled_for
-        if (device.type, device.numIpus) != (wanted.type, wanted.numIpus):
-            raise popart_exception(f"The session was compiled for {wanted}, and cannot attach to {device}.")
         for variable in self._program.variables:
             log("TRACE", f"Reusing TensorData for d2hWeightBuffer of tensor {variable.id}")
         self._upload()
-        device.attach()
+        self._device.attach()
 
     def __exit__(self, exc_type: type[BaseException] | None, exc_value: object, exc_tb: object) -> None:
         if self._was_attached_stack.pop():

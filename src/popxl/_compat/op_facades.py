@@ -144,10 +144,11 @@ def of_op(op: Op, op_type: str | None = None) -> OpFacade:
 
 def listed_ops(graph: Graph) -> list[OpFacade]:
     """The ops of `graph` as PopART would hold them: merged transfers as one, and compiled ones resolved."""
+    last_merged = {op.hints.get("merged_into"): op for op in graph._ops}
     listed = []
     for op in graph._ops:
-        if merged := op.hints.get("merged_exchange"):
-            if op.id == merged[-1]:
+        if merged := op.hints.get("merged_into"):
+            if op is last_merged[merged]:
                 listed.append(of_op(op, "MultiExchange"))
         elif op.primitive.name == "ConvTranspose" and graph.ir._has_session:
             listed += [of_op(op, "ConvFlipWeights"), of_op(op, "Conv")]

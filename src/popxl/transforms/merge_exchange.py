@@ -16,7 +16,8 @@ __all__ = ["io_tile_exchange", "merge_exchange"]
 @contextmanager
 def _new_ops() -> Iterator[list[Op]]:
     """A list that, after the block, holds the ops that it added to the current graph."""
-    graph, made = CONTEXT.graph, []
+    graph = CONTEXT.graph
+    made: list[Op] = []
     last = graph._ops[-1] if graph._ops else None
     yield made
     for op in reversed(graph._ops):
@@ -39,9 +40,8 @@ def _merge(ops: Sequence[Op]) -> list[list[Op]]:
         rounds[index].append(op)
         members[index] |= bits[op]
     for merged in rounds:
-        ids = tuple(op.id for op in merged) if len(merged) > 1 else ()
         for op in merged:
-            op.hints["merged_exchange"] = ids
+            op.hints["merged_into"] = merged[0].id if len(merged) > 1 else None
     return rounds
 
 
