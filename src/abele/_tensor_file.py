@@ -76,8 +76,10 @@ class TensorFile:
         )
 
     def map(self, name: str) -> np.ndarray:
-        """A tensor as a read-only `np.memmap`."""
+        """A tensor as a read-only `np.memmap`, or as a copy if the file does not align it."""
         spec, offset = self.spec(name), self._offset(name)
+        if offset % spec.dtype.itemsize:
+            return self.read(name)
         return self._mapped[offset : offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
 
     @functools.cached_property
@@ -94,7 +96,7 @@ def write_tensors(
     """Write a file of `specs` durably. Each of `blocks` names a tensor and gives its next rows."""
     entries, ends, positions, size = {}, {}, {}, 0
     # The format allows no gaps, so the tensors whose sizes would spoil the alignment go last.
-    for name in sorted(specs, key=lambda name: specs[name].nbytes % _ALIGNMENT != 0):
+    for name in sorted(specs, key=lambda name: -math.gcd(specs[name].nbytes, _ALIGNMENT)):
         positions[name] = size
         ends[name] = size = size + specs[name].nbytes
         shape, dtype = specs[name]
