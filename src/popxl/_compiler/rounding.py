@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from popxl._compiler.random_bits import uniform
+from popxl._ir.slots import Roundings, RunNumber, Slot
 
 
 def round_stochastically(x: jax.Array, run: jax.Array, draw: jax.Array) -> jax.Array:
@@ -19,3 +20,11 @@ def round_stochastically(x: jax.Array, run: jax.Array, draw: jax.Array) -> jax.A
     other = (nearest.view(jnp.int16) + step).view(jnp.float16)
     chance = error / (other.astype(jnp.float32) - nearest.astype(jnp.float32))
     return jnp.where(uniform(run, draw.astype(jnp.uint32), x.shape) < chance, other, nearest)
+
+
+def round_update(x: jax.Array, state: dict[Slot, jax.Array]) -> jax.Array:
+    """`round_stochastically` with the next draw of this run, which is counted in `state`."""
+    draw = state[Roundings()]
+    # Counted even on a branch that is not taken: every replica must stay on the same draw.
+    state[Roundings()] = draw + 1
+    return round_stochastically(x, state[RunNumber()], draw)

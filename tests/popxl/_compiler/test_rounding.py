@@ -10,6 +10,9 @@ from popxl.ops import var_updates
 SPACING = 2.0**-10
 UPDATES = {
     "accumulate_": lambda w, step: var_updates.accumulate_(w, step),
+    "sparse_accumulate_": lambda w, step: var_updates.sparse_accumulate_(
+        w, step, popxl.constant(np.arange(len(w)))
+    ),
     "scaled_add_": lambda w, step: ops.scaled_add_(w, step),
     "adam_var_update": lambda w, step: var_updates.adam_var_update(w, -step, *[popxl.constant(1.0)] * 2),
 }

@@ -42,9 +42,16 @@ def test_float16_gradients_do_not_overflow_a_float32_accumulator():
     np.testing.assert_array_equal(found, [[1e6], [5e5]])
 
 
-def test_sparse_indices_out_of_range_add_nothing():
-    found = evaluate(var_updates.sparse_accumulate_, ONES, np.ones(4, np.float32), np.int32([-1, 3, 1, 1]))
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+def test_sparse_indices_out_of_range_add_nothing(dtype):
+    indices = np.int32([-1, 3, 1, 1, -3])
+    found = evaluate(var_updates.sparse_accumulate_, np.ones(3, dtype), np.ones(5, dtype), indices)
     assert found.tolist() == [1, 3, 1]
+
+
+def test_repeated_sparse_indices_are_summed_before_float16_is_rounded():
+    t, x = np.float16([0, 2048]), np.full(8, 0.5, np.float16)
+    assert evaluate(var_updates.sparse_accumulate_, t, x, np.ones(8, np.uint32)).tolist() == [0, 2052]
 
 
 def test_a_copy_may_overlap_its_target():

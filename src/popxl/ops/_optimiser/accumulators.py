@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from popxl import dtypes
-from popxl._compiler.scope import widened
+from popxl._compiler.rounding import round_update
+from popxl._compiler.scope import Scope, widened
 from popxl._ir.checks import check_membership
 from popxl._ir.context import CONTEXT
+from popxl._ir.effects import rounds_stochastically
+from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
@@ -38,13 +41,21 @@ def _accumulate(t: jax.Array, x: jax.Array, f: LoweredScalar, kind: str, squared
     return old + _scaled(x * x if squared else x, f)
 
 
-def _sparse_accumulate(
-    t: jax.Array, x: jax.Array, indices: jax.Array, f: LoweredScalar, axis: int
-) -> jax.Array:
-    axis = checked_axis(axis, t.ndim)
-    x = fitted(x, (*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :])).astype(t.dtype)
-    chosen = t.at[(slice(None),) * axis + (indices,)]
-    return chosen.add(_scaled(x, f).astype(t.dtype), mode="drop", wrap_negative_indices=False)
+def _sparse_accumulate(scope: Scope, op: Op, *operands: jax.Array) -> jax.Array:
+    (t, x, indices), keywords = op.arguments(operands)
+    axis = checked_axis(keywords["axis"], t.ndim)
+    before, after = t.shape[:axis], t.shape[axis + 1 :]
+    x = fitted(x, (*before, *indices.shape, *after)).reshape(*before, indices.size, *after)
+    x = x.astype(jnp.float32 if t.dtype == jnp.float16 else t.dtype)
+    x = _scaled(x, keywords["f"]).astype(x.dtype)
+    leading, indices = (slice(None),) * axis, indices.reshape(-1).astype(jnp.int32)
+    if t.dtype != jnp.float16:
+        return t.at[*leading, indices].add(x, mode="drop", wrap_negative_indices=False)
+    # Each chosen slice is summed in float32 and rounded once, without converting the rest of `t`.
+    distinct, places = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=-1)
+    sums = widened(jnp.take(t, distinct, axis, mode="clip")).at[*leading, places].add(x)
+    sums = round_update(sums, scope.state) if rounds_stochastically(op) else sums.astype(t.dtype)
+    return t.at[*leading, distinct].set(sums, mode="drop", wrap_negative_indices=False)
 
 
 def _copy(t: jax.Array, x: jax.Array) -> jax.Array:
@@ -55,7 +66,7 @@ def _copy(t: jax.Array, x: jax.Array) -> jax.Array:
 
 ACCUMULATE = Primitive("Accumulate", like_input, _accumulate, in_place=True)
 SPARSE_ACCUMULATE = Primitive(
-    "PopartSparseAccumulate", like_input, _sparse_accumulate, widen=True, in_place=True
+    "PopartSparseAccumulate", like_input, _sparse_accumulate, contextual=True, in_place=True
 )
 ACCUMULATOR_SCALE = Primitive("AccumulatorScale", like_input, _scaled, widen=True, in_place=True)
 COPY_VAR_UPDATE = Primitive("CopyVarUpdate", like_input, _copy, in_place=True)
@@ -82,12 +93,12 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: Scalar) -> Tensor:
 
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
     """`t = f * t + (1 - f) * X`, where `X` is shaped like `t`. Returns an alias of `t`."""
-    return ACCUMULATE(t, X, f=parameter(f, 1), kind="moving_average")
+    return ACCUMULATE(t, X, f=parameter(f), kind="moving_average")
 
 
 def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
     """`t = f * t + (1 - f) * X**2`, where `X` is shaped like `t`. Returns an alias of `t`."""
-    return ACCUMULATE(t, X, f=parameter(f, 1), kind="moving_average", squared=True)
+    return ACCUMULATE(t, X, f=parameter(f), kind="moving_average", squared=True)
 
 
 def sparse_accumulate_(
@@ -105,7 +116,7 @@ def sparse_accumulate_(
 
 def accumulator_scale_(t: Tensor, f: Scalar) -> Tensor:
     """`t *= f`, for `t` of any shape. The number 0 clears even NaN and infinity. Returns an alias of `t`."""
-    return ACCUMULATOR_SCALE(t, f=parameter(f, 1))
+    return ACCUMULATOR_SCALE(t, f=parameter(f))
 
 
 def accumulator_zero_(t: Tensor) -> Tensor:

@@ -11,9 +11,12 @@ Scalar = float | Tensor
 LoweredScalar = float | jax.Array
 
 
-def parameter(value: Scalar | None, default: float) -> Scalar:
+def parameter(value: Scalar | None, default: float | None = None) -> Scalar:
     """A scalar parameter as an op records it: a tensor, or a Python float."""
-    return value if isinstance(value, Tensor) else float(default if value is None else value)
+    value = default if value is None else value
+    if value is None:
+        raise TypeError("This scalar parameter must be a number or a popxl.Tensor, not None.")
+    return value if isinstance(value, Tensor) else float(value)
 
 
 def scalar(value: LoweredScalar) -> jax.Array:
