@@ -24,6 +24,7 @@ def test_weights_dict_checks_each_write():
     ir = popxl.Ir(2)
     with ir.main_graph:
         v = popxl.variable(np.zeros((2, 3), np.float16), replica_grouping=ir.replica_grouping(group_size=1))
+        addons.host_store(v)
     weights = addons.WeightsDict([(v, torch.ones(2, 3, dtype=torch.float16))])
     assert not isinstance(weights, dict) and list(weights) == [v]
     with pytest.raises(ValueError, match="dtype float32"):

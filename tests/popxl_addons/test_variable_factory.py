@@ -128,11 +128,12 @@ def test_remote_variables_are_sharded_when_their_buffer_is(ir):
         NamedVariableFactories(other=factory).init_remote(buffers)
     variables = NamedVariableFactories(whole=factory, split=factory).init_remote(buffers, 1, "p")
     assert variables.split.name == "p.split"
-    whole, split = store(ops.remote_load(buffers.whole, 1)), store(ops.remote_load(buffers.split, 1))
+    whole, shard = ops.remote_load(buffers.whole, 1), ops.remote_load(buffers.split, 1)
+    assert (shard.shape, shard.meta_shape) == ((1,), (4,))
+    streams = [store(whole), store(ops.collectives.replicated_all_gather(shard))]
     with popxl.Session(ir, "ipu_model") as session:
         outputs = session.run()
-    assert outputs[whole].tolist() == [[0, 1, 2, 3]] * 4
-    assert outputs[split].tolist() == [[0], [1], [2], [3]]
+    assert [outputs[stream].tolist() for stream in streams] == [[[0, 1, 2, 3]] * 4] * 2
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -31,7 +31,7 @@ class Aux:
 
     def __getitem__(self, key: Any) -> Any:
         if self._grad_graph is None:
-            raise RuntimeError(f"`aux` lets you get items {_ONLY_IN_BUILD_GRAD}")
+            raise RuntimeError(f"With `aux`, you can only get items {_ONLY_IN_BUILD_GRAD}")
         value = self._saved[key]
         if not isinstance(value, Tensor) or value in self._grad_graph:
             return value
@@ -53,12 +53,12 @@ class VariableGradients:
 
     def __getitem__(self, name: str | int) -> Tensor:
         if self._variables is None:
-            raise RuntimeError(f"`var_grad` lets you get items {_ONLY_IN_BUILD_GRAD}")
+            raise RuntimeError(f"With `var_grad`, you can only get items {_ONLY_IN_BUILD_GRAD}")
         return self._gradients[str(name)]
 
     def __setitem__(self, name: str | int, gradient: Tensor) -> None:
         if self._variables is None:
-            raise RuntimeError(f"`var_grad` lets you set items {_ONLY_IN_BUILD_GRAD}")
+            raise RuntimeError(f"With `var_grad`, you can only set items {_ONLY_IN_BUILD_GRAD}")
         if not isinstance(gradient, Tensor):
             raise TypeError(f"Not a tensor: var_grad[{name!r}] is given {type(gradient).__name__}.")
         variable = self._variables.get(str(name))

@@ -140,3 +140,15 @@ def test_remap_grad_info(ir):
     assert (new.graph, new.forward_graph) == (expected.graph, second)
     assert (new.inputs, new.outputs) == (expected.inputs, expected.outputs)
     assert [c.is_gradient for c in new.expected_inputs] == [True, False, False]
+
+
+def test_an_accumulating_graph_can_be_edited_afterwards():
+    def build(x, dy):
+        graph = popxl.gir().create_graph(lambda x: x * x + x * 3 + x, x)
+        factories, gradient = addons.autodiff_with_accumulation(graph, graph.inputs)
+        popxl.transforms.decompose_sum(gradient.graph)
+        state = factories.init()
+        forward_and_backward(addons.BoundGraph(graph), gradient, x, dy, state)
+        return state.accum.x
+
+    assert_array_equal(evaluate(build, X, DY), (2 * X + 4) * DY)

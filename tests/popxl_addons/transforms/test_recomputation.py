@@ -4,7 +4,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import popxl
 import popxl_addons as addons
 from popxl import ops
-from tests.harness import evaluate
+from popxl_addons.layers import Linear
+from tests.harness import evaluate, load, store
 from tests.popxl_addons.building import DY, Affine, B, W, X, forward_and_backward, graph_count, module_of
 
 
@@ -59,3 +60,32 @@ def test_recomputed_dropout_draws_the_same_mask():
     y, dx = evaluate(build, np.ones(256, np.float32), np.uint32([1, 2]))
     assert set(y) == {0, 2}
     assert_allclose(dx, 2 * y)
+
+
+def test_recomputation_keeps_memory_from_growing_with_depth():
+    rows, hidden, depth = 512, 256, 8
+
+    def block(self, x):
+        self.up, self.down = Linear(hidden), Linear(4)
+        return self.down(ops.tanh(self.up(x)))
+
+    def activations_held(transform):
+        ir = popxl.Ir()
+        with ir.main_graph, popxl.in_sequence():
+            _, x = load((rows, 4))
+            factories, graph = module_of(block).create_graph(x)
+            state, plain = addons.autodiff_with_accumulation(
+                graph, graph.args.tensors, None, graph.graph.inputs[:1]
+            )
+            gradient, calls = transform(plain), []
+            for _ in range(depth):
+                calls.append(graph.bind(factories.init(empty=True)).call_with_info(x))
+                x = calls[-1].outputs[0]
+            for call in reversed(calls):
+                (x,) = gradient.bind(state.init()).call(x, args=gradient.grad_graph_info.inputs_dict(call))
+            store(x)
+        memory = popxl.Session(ir, "ipu_model")._executable.memory_analysis()
+        return memory.temp_size_in_bytes / (rows * hidden * 4)
+
+    assert activations_held(lambda gradient: gradient) >= depth
+    assert activations_held(addons.recompute_graph) < depth / 2
