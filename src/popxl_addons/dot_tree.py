@@ -41,7 +41,7 @@ class DotTree(Generic[_V]):
         made_here: set[int] = set()
         for key, value in zip(keys, values, strict=False):
             *parents, last = _segments(key)
-            node = tree
+            node: DotTree[_V] = tree
             for segment in parents:
                 child = node._map.get(segment, cls())
                 if not isinstance(child, DotTree):

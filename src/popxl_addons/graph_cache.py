@@ -100,4 +100,5 @@ def _key(arg: Any) -> Hashable:
     if type(arg).__eq__ is object.__eq__:
         return _ByHash(digest, arg)
     # The kind comes first, because some of PopXL's classes refuse to be compared with others.
-    return Number if isinstance(arg, Number) else type(arg), arg
+    kind: type = Number if isinstance(arg, Number) else type(arg)
+    return kind, arg
