@@ -161,7 +161,7 @@ def test_the_command_resumes_from_its_checkpoint(tmp_path, monkeypatch, capsys):
         "0",
     ]
     for steps in ("2", "3"):
-        monkeypatch.setattr(sys, "argv", [*command, "--steps", steps])
+        monkeypatch.setattr(sys, "argv", [*command, "--dropout=0", "--steps", steps])
         gpt.main()
     assert [line[:6] for line in capsys.readouterr().out.splitlines()] == ["step 1", "step 2", "step 3"]
 

@@ -109,10 +109,10 @@ def test_a_call_waits_for_a_tensor_that_is_made_after_it():
         late = popxl.variable(3.0) * 2
         with graph:
             routed = store(route_tensor_into_graph(late))
-            with pytest.raises(ValueError, match="has to run before it is made"):
-                route_tensor_into_graph(site.outputs[0])
     with popxl.Session(ir) as session:
         assert session.run() == {early: 2, routed: 6}
+    with pytest.raises(ValueError, match="has to run before it is made"):
+        route_tensor_into_graph(site.outputs[0], graph)
 
 
 def test_time_does_not_grow_with_the_number_of_paths():
@@ -137,7 +137,7 @@ def test_paths_can_be_connected_one_at_a_time():
             connect_tensor_to_ops_on_path(p, x, inputs, True) for p in called_graph_paths(main, called)
         }
         with called:
-            local *= 2
+            local += local
         with looped:
             ops.add_(connect_loop_op(ops_of(main)[-1], x, inputs, True), popxl.constant(1.0))
         return x

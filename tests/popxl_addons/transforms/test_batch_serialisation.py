@@ -108,8 +108,8 @@ def test_the_new_graph_takes_the_row_the_seed_and_what_is_not_loaded():
 
 def test_row_offsets_choose_the_entries_and_enlarge_the_buffers():
     def mirrored(n):
-        n *= -1
-        return n + 1
+        n += -1
+        return -n
 
     steps, rows = 3, 2
     ir = new_ir(steps * rows)
