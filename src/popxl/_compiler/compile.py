@@ -26,8 +26,9 @@ def compiler_options(program: Program) -> dict[str, Any]:
         # Otherwise a donated buffer is copied whole when one entry is read and then written.
         options["xla_cpu_copy_insertion_use_region_analysis"] = True
         if any(graph._recomputes for graph in program.graphs):
-            # This pass removes barriers early enough for recomputation to be merged away.
-            options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+            # The first removes barriers early enough for recomputation to be merged away. The second
+            # makes one kernel of a small loop, and aborts the process on a barrier that is still in it.
+            options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
     return options
 
 

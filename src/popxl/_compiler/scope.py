@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from popxl._compiler.replicas import Replicas
-from popxl._compiler.rounding import round_stochastically
+from popxl._compiler.rounding import round_update
 from popxl._compiler.storage import Storage
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.effects import Effects, is_passed_in, rounds_stochastically
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
-from popxl._ir.slots import ConstantData, Counter, Roundings, RunNumber, Slot
+from popxl._ir.slots import ConstantData, Counter, Slot
 from popxl._ir.tensor import Constant, Tensor, Unconnected
 from popxl._ir.variable import Variable
 from popxl.errors import popart_exception
@@ -145,9 +145,7 @@ class Scope:
             operands = [widened(x) if isinstance(x, jax.Array) else x for x in operands]
         results = op.lower(self, operands)
         if rounds_stochastically(op) and results[0].dtype == jnp.float32:
-            results[0] = round_stochastically(results[0], self.state[RunNumber()], self.state[Roundings()])
-            # Not guarded by `active`: every replica must stay on the same draw.
-            self.state[Roundings()] += 1
+            results[0] = round_update(results[0], self.state)
         return [_conform(value, tensor) for value, tensor in zip(results, self._results(op), strict=True)]
 
     def _unproduced(self, tensor: Tensor) -> Value:
