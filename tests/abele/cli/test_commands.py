@@ -10,20 +10,7 @@ import threading
 import pytest
 
 import abele
-from abele.cli import main
 from abele_kernels import available_kernels
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["abele", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_generate_streams_to_stdout_and_reports_on_stderr(run, folder):
