@@ -14,44 +14,59 @@ if(NOT EXISTS "${JAXLIB_DIR}/include/xla/ffi/api/ffi.h")
 endif()
 find_package(Threads REQUIRED)
 
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+add_compile_options(-Wall -Wextra)
+if(ABELE_SANITIZE)
+  add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 add_library(abele_kernels MODULE
   csrc/isa.cc
   csrc/parallel.cc
-  csrc/int4_matmul/handler.cc
-  csrc/int4_matmul/multiply.cc
-  csrc/int4_matmul/portable.cc)
-target_include_directories(abele_kernels PRIVATE csrc)
+  csrc/ffi/batch.cc
+  csrc/attention/attend.cc
+  csrc/attention/handler.cc
+  csrc/matmul/handler.cc
+  csrc/matmul/float32/multiply.cc
+  csrc/matmul/rounded/multiply.cc)
 target_include_directories(abele_kernels SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_compile_options(abele_kernels PRIVATE -Wall -Wextra)
 target_link_libraries(abele_kernels PRIVATE Threads::Threads)
-set_target_properties(abele_kernels PROPERTIES
-  CXX_STANDARD 17
-  CXX_STANDARD_REQUIRED ON
-  CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON
-  PREFIX lib
-  SUFFIX .so)
+set_target_properties(abele_kernels PROPERTIES PREFIX lib SUFFIX .so)
 
 # Only these files get instruction-set flags; csrc/isa.cc decides at run time which may be called.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  set(AVX2_SOURCES csrc/int4_matmul/avx2.cc)
-  set(AVX512_SOURCES csrc/int4_matmul/avx512.cc)
-  set(AVX2_FLAGS -mavx2 -mfma -mf16c)
-  # GCC 12 warns about its own AVX-512 headers.
-  set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  if(ABELE_EMULATE_AVX512)
-    set(AVX512_FLAGS ${AVX2_FLAGS} -Wno-psabi)
-    target_compile_definitions(abele_kernels PRIVATE ABELE_EMULATE_AVX512)
-  endif()
-  target_sources(abele_kernels PRIVATE ${AVX2_SOURCES} ${AVX512_SOURCES})
-  target_compile_definitions(abele_kernels PRIVATE ABELE_X86)
-  set_source_files_properties(${AVX2_SOURCES} PROPERTIES COMPILE_OPTIONS "${AVX2_FLAGS}")
-  set_source_files_properties(${AVX512_SOURCES} PROPERTIES COMPILE_OPTIONS "${AVX512_FLAGS}")
-endif()
+function(add_instruction_set name)
+  add_library(routines_${name} OBJECT
+    csrc/attention/routines.cc
+    csrc/matmul/float32/routines.cc
+    csrc/matmul/rounded/routines.cc)
+  target_compile_definitions(routines_${name} PRIVATE ABELE_TARGET=${name} ABELE_TARGET_${name})
+  target_compile_options(routines_${name} PRIVATE ${ARGN})
+  target_link_libraries(abele_kernels PRIVATE routines_${name})
+endfunction()
 
-if(ABELE_SANITIZE)
-  target_compile_options(abele_kernels PRIVATE -g -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_link_options(abele_kernels PRIVATE -fsanitize=address,undefined)
+add_instruction_set(Portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_definitions(abele_kernels PRIVATE ABELE_X86)
+  set(AVX2_FLAGS -mavx2 -mfma -mf16c)
+  add_instruction_set(Avx2 ${AVX2_FLAGS})
+  if(ABELE_EMULATE_AVX512)
+    target_compile_definitions(abele_kernels PRIVATE ABELE_EMULATE_AVX512)
+    add_instruction_set(Avx512 ${AVX2_FLAGS} -DABELE_EMULATE_AVX512 -Wno-psabi)
+  else()
+    # GCC 12 warns about its own AVX-512 headers.
+    add_instruction_set(Avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vnni
+                        "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>"
+                        "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>")
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  target_compile_definitions(abele_kernels PRIVATE ABELE_ARM)
+  add_instruction_set(Neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS abele_kernels LIBRARY DESTINATION abele_kernels)

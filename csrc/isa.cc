@@ -6,6 +6,8 @@
 
 #ifdef ABELE_X86
 #include <cpuid.h>
+#elif defined(ABELE_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace abele {
@@ -28,7 +30,20 @@ bool has_avx512() {
 #ifdef ABELE_EMULATE_AVX512
   return has_avx2();
 #else
-  return has_avx2() && __builtin_cpu_supports("avx512f");
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512vnni");
+#endif
+}
+#endif
+
+#ifdef ABELE_ARM
+bool has_neon_dot_product() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
 #endif
 }
 #endif
@@ -40,6 +55,9 @@ const std::vector<NamedIsa>& supported_isas() {
 #ifdef ABELE_X86
     if (has_avx512()) found.push_back({"avx512", Isa::kAvx512});
     if (has_avx2()) found.push_back({"avx2", Isa::kAvx2});
+#endif
+#ifdef ABELE_ARM
+    if (has_neon_dot_product()) found.push_back({"neon", Isa::kNeon});
 #endif
     found.push_back({"portable", Isa::kPortable});
     return found;

@@ -6,9 +6,25 @@
 
 namespace abele {
 
-enum class Isa { kAvx512, kAvx2, kPortable };
+enum class Isa { kAvx512, kAvx2, kNeon, kPortable };
 
 // The instruction set called `name`, if it can run here.
 std::optional<Isa> find_supported_isa(std::string_view name);
+
+// A kernel's table of functions. Its routines.cc, compiled once for each instruction set, defines them.
+template <class Routines, Isa>
+const Routines& compiled_routines();
+
+template <class Routines>
+const Routines& routines_of([[maybe_unused]] Isa isa) {
+#ifdef ABELE_X86
+  if (isa == Isa::kAvx512) return compiled_routines<Routines, Isa::kAvx512>();
+  if (isa == Isa::kAvx2) return compiled_routines<Routines, Isa::kAvx2>();
+#endif
+#ifdef ABELE_ARM
+  if (isa == Isa::kNeon) return compiled_routines<Routines, Isa::kNeon>();
+#endif
+  return compiled_routines<Routines, Isa::kPortable>();
+}
 
 }  // namespace abele

@@ -4,11 +4,27 @@
 #include <cstdint>
 #include <functional>
 
+#include "sizes.h"
+
 namespace xla::ffi {
 class ThreadPool;
 }
 
 namespace abele {
+
+// Up to `most` nearly equal parts of [0, size), each starting at a multiple of `alignment`.
+class Split {
+ public:
+  Split(int64_t size, int64_t alignment, int64_t most);
+
+  int64_t count() const { return count_; }
+  Range operator[](int64_t part) const { return {start(part), start(part + 1)}; }
+
+ private:
+  int64_t start(int64_t part) const { return smaller(size_, units_ * part / count_ * alignment_); }
+
+  int64_t size_, alignment_, units_, count_;
+};
 
 class Workers {
  public:
@@ -16,10 +32,13 @@ class Workers {
   Workers() = default;
   explicit Workers(xla::ffi::ThreadPool& pool);
 
-  // These workers, or the first `limit` of them; never fewer than one.
-  Workers at_most(int64_t limit) const;
+  // As many of these workers as so many multiplications can keep busy; never fewer than one.
+  Workers enough_for(double multiplications) const;
 
   int64_t count() const { return count_; }
+
+  // How many tasks to cut a loop into. Spare ones let the others take over from a thread that starts late.
+  int64_t tasks() const { return count_ == 1 ? 1 : 8 * count_; }
 
   // Calls `task(0)` to `task(tasks - 1)`, which must not throw, and returns when all have finished.
   // The caller works too and waits only for tasks that another thread has already begun, so a pool

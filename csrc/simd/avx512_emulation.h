@@ -4,7 +4,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-// SIMDe 0.7 lacks the two below.
+// SIMDe 0.7 lacks those below.
 
 #ifndef _mm512_maskz_loadu_epi32
 #define _mm512_maskz_loadu_epi32 emulated_maskz_loadu_epi32
@@ -23,5 +23,24 @@ static inline simde__m512 emulated_cvtph_ps(__m256i halves) {
   const __m256 parts[] = {_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0)),
                           _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
   return simde_mm512_loadu_ps(parts);
+}
+#endif
+
+#ifndef _mm512_cvtps_epi32
+#define _mm512_cvtps_epi32 emulated_cvtps_epi32
+static inline simde__m512i emulated_cvtps_epi32(simde__m512 floats) {
+  float lanes[16];
+  simde_mm512_storeu_ps(lanes, floats);
+  const __m256i parts[] = {_mm256_cvtps_epi32(_mm256_loadu_ps(lanes)),
+                           _mm256_cvtps_epi32(_mm256_loadu_ps(lanes + 8))};
+  return simde_mm512_loadu_si512(parts);
+}
+#endif
+
+#ifndef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
+static inline simde__m512i emulated_cvtepi8_epi32(__m128i bytes) {
+  const __m256i parts[] = {_mm256_cvtepi8_epi32(bytes), _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))};
+  return simde_mm512_loadu_si512(parts);
 }
 #endif

@@ -8,11 +8,13 @@ namespace abele {
 namespace {
 
 struct Portable {
+  static constexpr Isa kIsa = Isa::kPortable;
   static constexpr int kLanes = 4;
   static constexpr int kRegisters = 16;
   typedef float Floats __attribute__((vector_size(16)));
   typedef int32_t Ints __attribute__((vector_size(16)));
   typedef uint32_t Bits __attribute__((vector_size(16)));
+  typedef uint16_t Sums __attribute__((vector_size(16)));
 
   static ABELE_INLINE Floats broadcast(float value) { return Floats{value, value, value, value}; }
 
@@ -47,6 +49,53 @@ struct Portable {
   static ABELE_INLINE Floats pick(const float* table, Ints index) {
     return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
   }
+
+  static ABELE_INLINE Floats load_bytes(const int8_t* source) {
+    return to_floats<Portable>(Ints{source[0], source[1], source[2], source[3]});
+  }
+
+  static ABELE_INLINE void load_columns(const char* source, int64_t stride, Bits* columns) {
+    Bits rows[4];
+    ABELE_UNROLL
+    for (int r = 0; r < 4; ++r) rows[r] = load<Bits>(source + r * stride);
+    ABELE_UNROLL
+    for (int c = 0; c < 4; ++c) columns[c] = Bits{rows[0][c], rows[1][c], rows[2][c], rows[3][c]};
+  }
+
+  static ABELE_INLINE void interleave(const char* const* rows, Bits* vectors) {
+    ABELE_UNROLL
+    for (int byte = 0; byte < 4; ++byte) {
+      const auto of = [&](int r) { return Ints(load<Bits>(rows[r]) >> 8 * byte); };
+      vectors[byte] = pack_bytes(of(0), of(1), of(2), of(3));
+    }
+  }
+
+  static ABELE_INLINE Ints round(Floats floats) {
+    ABELE_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) floats[lane] = __builtin_rintf(floats[lane]);
+    return __builtin_convertvector(floats, Ints);
+  }
+
+  static ABELE_INLINE Bits pack_bytes(Ints a, Ints b, Ints c, Ints d) {
+    return (Bits(a) & 0xFF) | (Bits(b) & 0xFF) << 8 | (Bits(c) & 0xFF) << 16 | Bits(d) << 24;
+  }
+
+  static ABELE_INLINE Sums add_products(Sums sums, Bits codes, Bits x) {
+    return sums + (Sums(codes) & 0xFF) * low_bytes(x) + (Sums(codes) >> 8) * high_bytes(x);
+  }
+
+  static ABELE_INLINE Ints widen(Sums sums) { return (Ints(Bits(sums) << 16) >> 16) + (Ints(sums) >> 16); }
+
+  static ABELE_INLINE Ints signed_products(Bits a, Bits b) {
+    return widen(low_bytes(a) * low_bytes(b) + high_bytes(a) * high_bytes(b));
+  }
+
+ private:
+  typedef int16_t Shorts __attribute__((vector_size(16)));
+
+  // The signed bytes of each 16 bits.
+  static ABELE_INLINE Sums low_bytes(Bits bits) { return high_bytes(Bits(Sums(bits) << 8)); }
+  static ABELE_INLINE Sums high_bytes(Bits bits) { return Sums(Shorts(bits) >> 8); }
 };
 
 }  // namespace

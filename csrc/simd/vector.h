@@ -2,6 +2,7 @@
 //
 // Kernels are templates over a type V, one for each instruction set, which has:
 //
+//   kIsa                         which one it is
 //   kLanes, kRegisters           32-bit lanes in a vector, and vector registers
 //   Floats, Ints, Bits           vectors of float, int32_t and uint32_t
 //   broadcast(value)             `value` in every lane
@@ -11,6 +12,18 @@
 //   load_codes(source)           kLanes consecutive 4-bit codes, as floats
 //   pick(table, index)           table[index] in each lane, for indices below max(4, kLanes / 2);
 //                                may read kLanes entries
+//   load_bytes(source)           kLanes int8 values, as floats
+//   load_columns(source, stride, columns)
+//                                transposes 16 bytes of kLanes rows, `stride` bytes apart: lane r of
+//                                columns[c] is the c-th 32 bits of row r
+//   interleave(rows, vectors)    16 bytes of four rows, as 16 lanes that each hold one byte of every row;
+//                                the order of the lanes is the instruction set's choice
+//   round(floats)                the nearest Ints, ties to even
+//   pack_bytes(a, b, c, d)       four values within +-127 as the bytes of each lane
+//   Sums                         sums of products of bytes, which wrap: 32 bits a lane, or two of 16
+//   add_products(sums, codes, x) adds the four products in each lane, of bytes 0 to 15 by signed bytes
+//   widen(sums)                  each lane's total
+//   signed_products(a, b)        each lane's sum of four products of signed bytes, with b within +-127
 //
 // Code that is compiled with instruction-set flags must have internal linkage, and must call no inline
 // function of the standard library. Otherwise the linker may keep, say, the AVX-512 copy of
@@ -18,6 +31,9 @@
 #pragma once
 
 #include <cstdint>
+
+#include "isa.h"
+#include "sizes.h"
 
 #define ABELE_INLINE inline __attribute__((always_inline))
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
@@ -27,11 +43,6 @@ namespace abele {
 namespace {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "The kernels read two 16-bit words as one lane.");
-
-constexpr int64_t kCacheLine = 64;
-
-constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class T>
 ABELE_INLINE T load(const void* source) {
@@ -54,6 +65,65 @@ ABELE_INLINE void prefetch(const void* base, int64_t byte_offset) {
 template <class V>
 ABELE_INLINE typename V::Floats to_floats(typename V::Bits bits) {
   return __builtin_convertvector(load<typename V::Ints>(&bits), typename V::Floats);
+}
+
+template <class V>
+ABELE_INLINE typename V::Floats to_floats(typename V::Ints ints) {
+  return __builtin_convertvector(ints, typename V::Floats);
+}
+
+// 0, 1, 2, ...
+template <class V>
+ABELE_INLINE typename V::Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<typename V::Ints>(kNumbers);
+}
+
+template <class Vector>
+ABELE_INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+__attribute__((noinline)) void load_edge_columns(const void* source, int64_t stride, int64_t rows,
+                                                 int64_t bytes, typename V::Bits* columns) {
+  char padded[V::kLanes][16] = {};
+  for (int64_t row = 0; row < smaller(rows, V::kLanes); ++row) {
+    __builtin_memcpy(padded[row], static_cast<const char*>(source) + row * stride, smaller(bytes, 16));
+  }
+  V::load_columns(padded[0], sizeof padded[0], columns);
+}
+
+// `V::load_columns` where only so many rows and bytes may be read. The rest count as zeros.
+template <class V>
+ABELE_INLINE void load_columns(const void* source, int64_t stride, int64_t rows, int64_t bytes,
+                               typename V::Bits* columns) {
+  if (__builtin_expect(rows >= V::kLanes && bytes >= 16, 1)) {
+    V::load_columns(static_cast<const char*>(source), stride, columns);
+  } else {
+    // Apart from `columns`, which could not otherwise stay in registers.
+    typename V::Bits edge[4];
+    load_edge_columns<V>(source, stride, rows, bytes, edge);
+    ABELE_UNROLL
+    for (int c = 0; c < 4; ++c) columns[c] = edge[c];
+  }
+}
+
+__attribute__((noinline, cold, unused)) void write_edge(float* y, const float* sums, int64_t count,
+                                                        bool add) {
+  for (int64_t i = 0; i < count; ++i) y[i] = add ? y[i] + sums[i] : sums[i];
+}
+
+// Stores or adds the first `count` lanes.
+template <class V>
+ABELE_INLINE void write_first(float* y, typename V::Floats sum, int64_t count, bool add) {
+  if (count >= V::kLanes) {
+    store(y, add ? load<typename V::Floats>(y) + sum : sum);
+  } else {
+    float lanes[V::kLanes];
+    store(lanes, sum);
+    write_edge(y, lanes, count, add);
+  }
 }
 
 template <class V>

@@ -5,17 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from abele_kernels import _native
-from abele_kernels._selection import PLAIN_JAX, cpu_kernel
-
-Array = jax.Array | np.ndarray
+from abele_kernels._products import Array, check_rows, matmul_in_blocks
+from abele_kernels._selection import cpu_kernel, dispatch
 
 _CODES_PER_WORD = 4
-
-# How many weights plain JAX decompresses at a time: 4 MB of float32.
-_BLOCK_WEIGHTS = 2**20
 
 
 def int4_decompress(codes: Array, scale: Array, bias: Array) -> jax.Array:
@@ -37,7 +32,9 @@ def int4_decompress(codes: Array, scale: Array, bias: Array) -> jax.Array:
     return (nibbles.astype(jnp.float32) * scale + bias).reshape(*leading, groups * words * _CODES_PER_WORD)
 
 
-def int4_matmul(x: Array, codes: Array, scale: Array, bias: Array, *, transposed: bool) -> jax.Array:
+def int4_matmul(
+    x: Array, codes: Array, scale: Array, bias: Array, *, transposed: bool, int8_activations: bool = False
+) -> jax.Array:
     """`x @ W.T` or `x @ W` for `W = int4_decompress(codes, scale, bias)`, without building `W`.
 
     Args:
@@ -46,22 +43,21 @@ def int4_matmul(x: Array, codes: Array, scale: Array, bias: Array, *, transposed
         scale: float16 or float32 `(R, G)`.
         bias: like `scale`.
         transposed: whether to multiply by the transpose of `W`.
+        int8_activations: lets native code round each group of `x` to int8, which is faster and changes
+            the result by about 1%. It does so if `g` is a multiple of 32 up to 256.
 
     Returns:
         float32 `(M, R)` if `transposed`, else `(M, G * g)`.
     """
     _check_weights(codes, scale, bias)
-    if x.dtype != np.float32:
-        raise TypeError(f"x must be float32, not {x.dtype}.")
-    if x.ndim != 2 or codes.ndim != 3:
-        raise ValueError(f"x must have 2 axes and codes 3, but their shapes are {x.shape} and {codes.shape}.")
-    depth, width = _right_hand_shape(codes, transposed)
-    if x.shape[1] != depth:
-        raise ValueError(
-            f"int4_matmul cannot contract {x.shape} with {(depth, width)}: {x.shape[1]} != {depth} "
-            f"(codes {codes.shape}, transposed={transposed})."
-        )
-    return _matmul(x, codes, scale, bias, transposed=bool(transposed), kernel=cpu_kernel())
+    if codes.ndim != 3:
+        raise ValueError(f"codes must have 3 axes, but their shape is {codes.shape}.")
+    rows, groups, words = codes.shape
+    columns = groups * words * _CODES_PER_WORD
+    shape = (columns, rows) if transposed else (rows, columns)
+    check_rows("int4_matmul", x, shape, f"codes {codes.shape}, transposed={transposed}")
+    options = {"transposed": bool(transposed), "int8_activations": bool(int8_activations)}
+    return _matmul(x, codes, scale, bias, **options, kernel=cpu_kernel())
 
 
 def _check_weights(codes: Array, scale: Array, bias: Array) -> None:
@@ -78,50 +74,8 @@ def _check_weights(codes: Array, scale: Array, bias: Array) -> None:
         )
 
 
-def _right_hand_shape(codes: Array, transposed: bool) -> tuple[int, int]:
-    rows, groups, words = codes.shape
-    columns = groups * words * _CODES_PER_WORD
-    return (columns, rows) if transposed else (rows, columns)
-
-
-@functools.partial(jax.jit, static_argnames=("transposed", "kernel"), inline=True)
-def _matmul(*operands: jax.Array, transposed: bool, kernel: str) -> jax.Array:
-    plain = functools.partial(_matmul_in_blocks, transposed=transposed)
-    if kernel == PLAIN_JAX:
-        return plain(*operands)
-    # The result's type includes the mesh axes that it varies over inside `shard_map`.
-    native = jax.ffi.ffi_call(
-        _native.INT4_MATMUL, jax.eval_shape(plain, *operands), vmap_method="expand_dims"
-    )
-    return lax.platform_dependent(
-        *operands, cpu=functools.partial(native, transposed=transposed, kernel=kernel), default=plain
-    )
-
-
-def _matmul_in_blocks(x: jax.Array, *weights: jax.Array, transposed: bool) -> jax.Array:
-    """The product in plain JAX, decompressing some rows of the stored matrix at a time."""
-    rows, columns = _right_hand_shape(weights[0], transposed=False)
-    block_rows = max(1, _BLOCK_WEIGHTS // max(1, columns))
-
-    def multiply_block(start: int | jax.Array, count: int) -> jax.Array:
-        block = int4_decompress(*(lax.dynamic_slice_in_dim(part, start, count) for part in weights))
-        if transposed:
-            return jnp.matmul(x, block.T, precision="highest")
-        return jnp.matmul(lax.dynamic_slice_in_dim(x, start, count, axis=1), block, precision="highest")
-
-    if rows <= block_rows:
-        return multiply_block(0, rows)
-
-    # The first block takes the odd rows, so that the loop's are all the same size.
-    later_blocks = (rows - 1) // block_rows
-    first_rows = rows - later_blocks * block_rows
-
-    def add_block(index: jax.Array, y: jax.Array) -> jax.Array:
-        start = first_rows + index * block_rows
-        part = multiply_block(start, block_rows)
-        return lax.dynamic_update_slice_in_dim(y, part, start, axis=1) if transposed else y + part
-
-    y = multiply_block(0, first_rows)
-    if transposed:
-        y = jnp.pad(y, ((0, 0), (0, rows - first_rows)))
-    return lax.fori_loop(0, later_blocks, add_block, y)
+@functools.partial(jax.jit, static_argnames=("transposed", "int8_activations", "kernel"), inline=True)
+def _matmul(*operands: jax.Array, transposed: bool, int8_activations: bool, kernel: str) -> jax.Array:
+    plain = functools.partial(matmul_in_blocks, int4_decompress, transposed=transposed)
+    options = {"transposed": transposed, "int8_activations": int8_activations}
+    return dispatch(operands, plain, _native.INT4_MATMUL, kernel, **options)

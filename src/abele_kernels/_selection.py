@@ -1,8 +1,11 @@
 """Which implementation of the kernels runs."""
 
+import functools
 import os
+from collections.abc import Callable, Sequence
 
 import jax
+from jax import lax
 
 from abele_kernels import _native
 
@@ -32,3 +35,16 @@ def cpu_kernel() -> str:
             f"Unset it, or choose one of: {', '.join(available)}."
         )
     return name
+
+
+def dispatch(
+    operands: Sequence[jax.Array], plain: Callable[..., jax.Array], handler: str, kernel: str, **options: bool
+) -> jax.Array:
+    """Calls the native `handler` with `options` on a CPU, and `plain` on other devices."""
+    if kernel == PLAIN_JAX:
+        return plain(*operands)
+    # The result's type includes the mesh axes that it varies over inside `shard_map`.
+    native = jax.ffi.ffi_call(handler, jax.eval_shape(plain, *operands), vmap_method="expand_dims")
+    return lax.platform_dependent(
+        *operands, cpu=functools.partial(native, kernel=kernel, **options), default=plain
+    )

@@ -41,7 +41,7 @@ def with_shapes(shapes):
 def call_handler(operands, shape=(2, 5), dtype=np.float32, kernel="portable"):
     call = jax.ffi.ffi_call(_native.INT4_MATMUL, jax.ShapeDtypeStruct(shape, dtype))
     with jax.default_device("cpu"):
-        return np.asarray(call(*operands, transposed=True, kernel=kernel))
+        return np.asarray(call(*operands, transposed=True, int8_activations=False, kernel=kernel))
 
 
 @pytest.mark.parametrize("types", BAD_TYPES, ids=str)

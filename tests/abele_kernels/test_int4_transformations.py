@@ -87,7 +87,7 @@ def test_results_do_not_depend_on_threads_or_devices():
     def digests(threads):
         # XLA sizes its pool once, from this variable and the number of devices.
         environment = {**os.environ, "PJRT_NPROC": str(threads), "JAX_PLATFORMS": "cpu"}
-        command = [sys.executable, "-m", "tests.abele_kernels.int4_threaded", str(min(threads, 4))]
+        command = [sys.executable, "-m", "tests.abele_kernels.threaded", str(min(threads, 4))]
         root = Path(__file__).parents[2]
         result = subprocess.run(
             command, env=environment, cwd=root, capture_output=True, text=True, timeout=600

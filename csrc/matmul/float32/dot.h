@@ -8,9 +8,10 @@
 // cancel, so they meet in one accumulator after every chunk rather than at the end of the row.
 #pragma once
 
-#include "int4_matmul/weights.h"
+#include "matmul/float32/routines.h"
+#include "matmul/weights.h"
 
-namespace abele::int4 {
+namespace abele::matmul::float32 {
 namespace {
 
 template <class V>
@@ -21,7 +22,6 @@ class Dot {
   static constexpr int kChunk = kCodesPerLane * V::kLanes;
   static constexpr int kPreparedChunk = kChunk + V::kLanes;
   static constexpr int kMaxXRows = 4;
-  static constexpr int64_t kPrefetchBytes = 4096;
 
   // Dividing x by the place values alone would flush small inputs to zero. Overflow is the lesser
   // evil, because it shows in the result.
@@ -185,4 +185,4 @@ class Dot {
 };
 
 }  // namespace
-}  // namespace abele::int4
+}  // namespace abele::matmul::float32

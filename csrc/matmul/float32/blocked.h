@@ -3,9 +3,9 @@
 // also the path that treats infinities and NaN as the definition does.
 #pragma once
 
-#include "int4_matmul/unpack.h"
+#include "matmul/float32/unpack.h"
 
-namespace abele::int4 {
+namespace abele::matmul::float32 {
 namespace {
 
 template <class V>
@@ -77,28 +77,12 @@ class Blocked {
         ABELE_UNROLL
         for (int v = 0; v < B::kPanelVectors; ++v) {
           const int64_t count = columns.end - column - v * V::kLanes;
-          if (count > 0) write(y + m * y_stride + v * V::kLanes, sums[m][v], count, depth.begin > 0);
+          if (count > 0) write_first<V>(y + m * y_stride + v * V::kLanes, sums[m][v], count, depth.begin > 0);
         }
       }
     }
   }
-
-  // Stores or adds the first `count` lanes.
-  static ABELE_INLINE void write(float* y, Floats sum, int64_t count, bool add) {
-    if (count >= V::kLanes) {
-      store(y, add ? load<Floats>(y) + sum : sum);
-    } else {
-      float lanes[V::kLanes];
-      store(lanes, sum);
-      write_edge(y, lanes, count, add);
-    }
-  }
-
-  static __attribute__((noinline, cold)) void write_edge(float* y, const float* sums, int64_t count,
-                                                         bool add) {
-    for (int64_t i = 0; i < count; ++i) y[i] = add ? y[i] + sums[i] : sums[i];
-  }
 };
 
 }  // namespace
-}  // namespace abele::int4
+}  // namespace abele::matmul::float32

@@ -1,16 +1,23 @@
-// Reading the codes, scales and biases of a 4-bit matrix into vectors.
+// Reading the codes, scales and biases of a matrix into vectors.
 #pragma once
 
-#include "int4_matmul/product.h"
+#include "matmul/product.h"
 #include "simd/vector.h"
 
-namespace abele::int4 {
+namespace abele::matmul {
 namespace {
 
 constexpr int kCodesPerWord = 4;
 
+// How far ahead a routine that reads the weights in order asks for them.
+constexpr int64_t kPrefetchBytes = 2048;
+
+ABELE_INLINE int64_t row_bytes(const Weights& weights) { return weights.columns * weights.bits / 8; }
+ABELE_INLINE int64_t parameter_bytes(const Weights& weights) { return weights.half_precision ? 2 : 4; }
+
+// For 4 bits.
 ABELE_INLINE const uint16_t* codes_at(const Weights& weights, int64_t row, int64_t column) {
-  return weights.codes + (row * weights.columns + column) / kCodesPerWord;
+  return reinterpret_cast<const uint16_t*>(weights.codes) + (row * weights.columns + column) / kCodesPerWord;
 }
 
 // The code in column `place` of each lane's eight, times `place_value(place)`. Leaving a nibble where it
@@ -34,7 +41,7 @@ ABELE_INLINE Range groups_of(const Weights& weights, Range columns) {
 template <class V>
 __attribute__((noinline)) typename V::Floats load_last_parameters(const Weights& weights, const void* array,
                                                                   int64_t index) {
-  const int64_t size = weights.half_precision ? 2 : 4;
+  const int64_t size = parameter_bytes(weights);
   uint16_t padded[2 * V::kLanes] = {};
   __builtin_memcpy(padded, static_cast<const char*>(array) + index * size,
                    (weights.rows * weights.groups - index) * size);
@@ -62,17 +69,50 @@ struct RowParameters {
     const int64_t first = row * weights.groups + groups.begin;
     for (int64_t group = 0; group < groups.end - groups.begin; group += V::kLanes) {
       store(scale + group, load_parameters<V>(weights, weights.scale, first + group));
-      store(bias + group, load_parameters<V>(weights, weights.bias, first + group));
+      if (weights.bits == 4) store(bias + group, load_parameters<V>(weights, weights.bias, first + group));
+    }
+  }
+};
+
+// The same for kLanes rows, with a vector for each group. Rows past the last count as zeros.
+template <class V, int kGroups>
+struct ColumnParameters {
+  static constexpr int kSize = divide_up(kGroups, V::kLanes) * V::kLanes;
+  typename V::Floats scale[kSize];
+  typename V::Floats bias[kSize];
+
+  ABELE_INLINE void read(const Weights& weights, int64_t row, Range groups) {
+    transpose(weights, weights.scale, row, groups, scale);
+    if (weights.bits == 4) transpose(weights, weights.bias, row, groups, bias);
+  }
+
+ private:
+  static void transpose(const Weights& weights, const void* array, int64_t row, Range groups,
+                        typename V::Floats* columns) {
+    for (int64_t first = groups.begin; first < groups.end; first += V::kLanes) {
+      alignas(typename V::Floats) float square[V::kLanes][V::kLanes];
+      ABELE_UNROLL
+      for (int r = 0; r < V::kLanes; ++r) {
+        const int64_t index = (row + r) * weights.groups + first;
+        store(square[r],
+              row + r < weights.rows ? load_parameters<V>(weights, array, index) : typename V::Floats{});
+      }
+      for (int group = 0; group < smaller(V::kLanes, groups.end - first); group += 4) {
+        typename V::Bits four[4];
+        V::load_columns(reinterpret_cast<const char*>(square[0] + group), sizeof square[0], four);
+        ABELE_UNROLL
+        for (int c = 0; c < 4; ++c) *columns++ = typename V::Floats(four[c]);
+      }
     }
   }
 };
 
 ABELE_INLINE void prefetch_parameters(const Weights& weights, int64_t row, Range groups) {
-  const int64_t size = weights.half_precision ? 2 : 4;
+  const int64_t size = parameter_bytes(weights);
   const int64_t end = (row * weights.groups + groups.end) * size;
   for (int64_t byte = (row * weights.groups + groups.begin) * size; byte < end; byte += kCacheLine) {
     prefetch(weights.scale, byte);
-    prefetch(weights.bias, byte);
+    if (weights.bits == 4) prefetch(weights.bias, byte);
   }
 }
 
@@ -113,4 +153,4 @@ class LaneGroups {
 ABELE_INLINE bool mixes_groups(const Weights& weights, int width) { return weights.group_size % width != 0; }
 
 }  // namespace
-}  // namespace abele::int4
+}  // namespace abele::matmul

@@ -8,9 +8,10 @@
 // cancel, so they meet after every band of a few rows rather than at the bottom of the matrix.
 #pragma once
 
-#include "int4_matmul/weights.h"
+#include "matmul/float32/routines.h"
+#include "matmul/weights.h"
 
-namespace abele::int4 {
+namespace abele::matmul::float32 {
 namespace {
 
 template <class V>
@@ -141,4 +142,4 @@ class Axpy {
 };
 
 }  // namespace
-}  // namespace abele::int4
+}  // namespace abele::matmul::float32

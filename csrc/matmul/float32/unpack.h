@@ -1,9 +1,10 @@
 // Decompressing one cache-sized block of the right-hand side of a product.
 #pragma once
 
-#include "int4_matmul/weights.h"
+#include "matmul/float32/routines.h"
+#include "matmul/weights.h"
 
-namespace abele::int4 {
+namespace abele::matmul::float32 {
 namespace {
 
 // kDepth by kWidth float32 weights, in panels two vectors wide that are each read from top to bottom.
@@ -11,6 +12,7 @@ namespace {
 template <class V, bool kTransposed>
 class Block {
   using Floats = typename V::Floats;
+  using Ints = typename V::Ints;
   using Bits = typename V::Bits;
 
  public:
@@ -29,7 +31,11 @@ class Block {
     if constexpr (kTransposed) {
       for (int64_t vector = 0; vector < vectors; ++vector) {
         const int64_t row = columns.begin + vector * V::kLanes;
-        unpack_across_rows(weights, {row, smaller(row + V::kLanes, columns.end)}, depth, vector);
+        if (weights.bits == 4) {
+          unpack_across_rows<4>(weights, row, depth, vector);
+        } else {
+          unpack_across_rows<8>(weights, row, depth, vector);
+        }
       }
     } else if (mixes_groups(weights, V::kLanes)) {
       unpack_along_rows<true>(weights, depth, columns);
@@ -54,15 +60,14 @@ class Block {
     const Range groups = groups_of(weights, columns);
     const LaneGroups<V, 1, kWidth, kMixed> lane_groups(weights, columns);
     const int64_t words = (columns.end - columns.begin) / kCodesPerWord;
-    const int64_t row_bytes = weights.columns / 2;
     RowParameters<V, kWidth / kCodesPerWord> parameters;
 
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       parameters.read(weights, row, groups);
       prefetch_parameters(weights, row + kRowsAhead, groups);
       const uint16_t* codes = codes_at(weights, row, columns.begin);
-      prefetch(codes, kRowsAhead * row_bytes);
-      prefetch(codes, kRowsAhead * row_bytes + words * 2 - 1);
+      prefetch(codes, kRowsAhead * row_bytes(weights));
+      prefetch(codes, kRowsAhead * row_bytes(weights) + words * 2 - 1);
 
       const auto unpack_vector = [&](int64_t vector, const uint16_t* source) {
         at(row - rows.begin, vector) =
@@ -82,44 +87,34 @@ class Block {
   }
 
   // Lanes are consecutive rows of the stored matrix. The codes are transposed while still packed,
-  // which moves an eighth of the data.
-  void unpack_across_rows(const Weights weights, Range rows, Range columns, int64_t vector) {
-    constexpr int kWords = kDepth / kCodesPerWord;
-    const Range groups = groups_of(weights, columns);
-    const int64_t words = (columns.end - columns.begin) / kCodesPerWord;
-    alignas(Bits) uint32_t word_pairs[kWords / 2][V::kLanes];
-    alignas(Floats) float scales[kWords][V::kLanes];
-    alignas(Floats) float biases[kWords][V::kLanes];
-
-    for (int lane = 0; lane < V::kLanes; ++lane) {
-      const int64_t row = smaller(rows.begin + lane, rows.end - 1);
-      const uint16_t* codes = codes_at(weights, row, columns.begin);
-      for (int line = 0; line < kWords * 2 / kCacheLine; ++line)
-        prefetch(codes, kWords * 2 + line * kCacheLine);
-      ABELE_UNROLL
-      for (int64_t pair = 0; pair < words / 2; ++pair)
-        word_pairs[pair][lane] = load<uint32_t>(codes + 2 * pair);
-      if (words % 2 != 0) word_pairs[words / 2][lane] = codes[words - 1];
-
-      RowParameters<V, kWords> parameters;
-      parameters.read(weights, row, groups);
-      for (int64_t group = 0; group < groups.end - groups.begin; ++group) {
-        scales[group][lane] = parameters.scale[group];
-        biases[group][lane] = parameters.bias[group];
-      }
+  // which moves a fraction of the data.
+  template <int kBits>
+  void unpack_across_rows(const Weights weights, int64_t row, Range columns, int64_t vector) {
+    constexpr int kLaneCodes = 32 / kBits;
+    const int64_t stride = row_bytes(weights), bytes = (columns.end - columns.begin) * kBits / 8;
+    const char* codes = weights.codes + row * stride + columns.begin * kBits / 8;
+    Bits lanes[kDepth / kLaneCodes];
+    for (int64_t byte = 0; byte < bytes; byte += 16) {
+      load_columns<V>(codes + byte, stride, weights.rows - row, bytes - byte, lanes + byte / 4);
+    }
+    for (int r = 0; r < V::kLanes; ++r) {
+      for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(codes, r * stride + bytes + byte);
     }
 
-    int64_t word = 0;
+    const Range groups = groups_of(weights, columns);
+    ColumnParameters<V, kDepth / 4 + 1> parameters;
+    parameters.read(weights, row, groups);
+    int64_t k = 0;
     for (int64_t group = groups.begin; group < groups.end; ++group) {
-      const Floats scale = load<Floats>(scales[group - groups.begin]);
-      const Floats bias = load<Floats>(biases[group - groups.begin]);
-      const int64_t end = smaller(words, ((group + 1) * weights.group_size - columns.begin) / kCodesPerWord);
-      for (; word < end; ++word) {
-        const Bits codes = load<Bits>(word_pairs[word >> 1]) >> 16 * static_cast<int>(word & 1);
+      const Floats scale = parameters.scale[group - groups.begin];
+      const Floats bias = kBits == 4 ? parameters.bias[group - groups.begin] : Floats{};
+      for (const int64_t end = smaller(columns.end, (group + 1) * weights.group_size) - columns.begin;
+           k < end; k += 4) {
+        const Bits four = lanes[k / kLaneCodes] >> static_cast<int>(k % kLaneCodes * kBits);
         ABELE_UNROLL
-        for (int i = 0; i < kCodesPerWord; ++i) {
-          const Floats code = to_floats<V>((codes >> (12 - 4 * i)) & 15);
-          at(word * kCodesPerWord + i, vector) = V::multiply_add(code, scale, bias);
+        for (int i = 0; i < 4; ++i) {
+          const Ints code = kBits == 4 ? Ints((four >> (12 - 4 * i)) & 15) : Ints(four << (24 - 8 * i)) >> 24;
+          at(k + i, vector) = V::multiply_add(to_floats<V>(code), scale, bias);
         }
       }
     }
@@ -130,4 +125,4 @@ class Block {
 };
 
 }  // namespace
-}  // namespace abele::int4
+}  // namespace abele::matmul::float32

@@ -1,0 +1,35 @@
+// The parts of a softmax. Scores are kept in base 2, whose exponential is the cheapest.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace abele::attention {
+namespace {
+
+constexpr float kHidden = -__builtin_inff();
+
+// Where a search for the highest score starts. It is finite, so that a hidden score less it is not NaN.
+constexpr float kLowestPeak = -__FLT_MAX__;
+
+// log2(e) / sqrt(depth)
+ABELE_INLINE float score_factor(int64_t depth) {
+  return static_cast<float>(1.4426950408889634 / __builtin_sqrt(static_cast<double>(depth)));
+}
+
+// 2^x for x up to 0, or NaN. The series for the fraction is good to about one float32 rounding.
+template <class V>
+ABELE_INLINE typename V::Floats power_of_two(typename V::Floats x) {
+  using Floats = typename V::Floats;
+  const Floats lowest = V::broadcast(-127);  // Its exponent field is zero, and so is the result.
+  x = larger(lowest, x);
+  const typename V::Ints whole = V::round(x);
+  const Floats fraction = x - to_floats<V>(whole);
+  constexpr float kTerms[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1};
+  Floats series = V::broadcast(1.5403530e-4f);  // ln(2)^n / n!, from n = 6 down.
+  ABELE_UNROLL
+  for (const float term : kTerms) series = V::multiply_add(series, fraction, V::broadcast(term));
+  return series * Floats((typename V::Bits(whole) + 127) << 23);
+}
+
+}  // namespace
+}  // namespace abele::attention

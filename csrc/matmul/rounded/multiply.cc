@@ -1,0 +1,92 @@
+// Choosing the routine for a product with rounded activations, and sharing it between threads.
+
+#include "matmul/multiply.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "matmul/rounded/routines.h"
+#include "scratch.h"
+
+namespace abele::matmul::rounded {
+namespace {
+
+// Up to this number of rows, multiplying straight from the codes is cheaper than unpacking them.
+constexpr int64_t kMaxDotRows = 2;
+
+// Rows go through in passes whose rounded values stay near the processor. Each reads all the weights.
+constexpr int64_t kMaxRowsPerPass = 128;
+
+// Rounding an activation takes as long as this many multiplications.
+constexpr double kRoundingCost = 16;
+
+void multiply_by_dot(const Product& product, const Routines& routines, const Workers& workers) {
+  const int64_t bytes = routines.row_bytes(product);
+  const Scratch rounded(product.rows * bytes);
+  for (int64_t row = 0; row < product.rows; ++row)
+    routines.round_row(product, row, rounded.as<char>() + row * bytes);
+
+  const Split columns(product.width, kDotAlignment, workers.tasks());
+  workers.for_each(columns.count(),
+                   [&](int64_t task) { routines.dot(product, rounded.as<char>(), columns[task]); });
+}
+
+void multiply_by_blocks(const Product& product, const Routines& routines, const Workers& workers) {
+  const int64_t bytes = routines.rows_bytes(product), vectors = divide_up(product.rows, routines.lanes);
+  const Scratch rounded(vectors * bytes);
+  workers.enough_for(kRoundingCost * product.rows * product.depth).for_each(vectors, [&](int64_t task) {
+    routines.round_rows(product, task * routines.lanes, rounded.as<char>() + task * bytes);
+  });
+
+  const Split columns(product.width, kBlockedAlignment, workers.tasks());
+  workers.for_each(columns.count(),
+                   [&](int64_t task) { routines.blocked(product, rounded.as<char>(), columns[task]); });
+}
+
+Product some_rows(Product product, Range rows) {
+  product.x += rows.begin * product.depth;
+  product.y += rows.begin * product.width;
+  product.rows = rows.end - rows.begin;
+  return product;
+}
+
+void multiply_transposed(const Product& product, const Routines& routines, const Workers& workers) {
+  const bool by_dot = product.weights.bits == 8 || product.rows <= kMaxDotRows;
+  const Split passes(product.rows, routines.lanes, divide_up(product.rows, kMaxRowsPerPass));
+  for (int64_t pass = 0; pass < passes.count(); ++pass) {
+    (by_dot ? multiply_by_dot : multiply_by_blocks)(some_rows(product, passes[pass]), routines, workers);
+  }
+}
+
+void multiply_untransposed(const Product& product, const Routines& routines, const Workers& workers) {
+  const int64_t passes = divide_up(product.rows, kMaxUntransposedRows);
+  // As few strips as share out evenly: narrow ones waste lanes when rounding, and parts of cache lines.
+  const Split columns(product.width, product.weights.group_size,
+                      passes >= workers.tasks() ? 1 : workers.count());
+  workers.for_each(columns.count() * passes, [&](int64_t task) {
+    const int64_t row = task % passes * kMaxUntransposedRows;
+    const Range rows = {row, smaller(row + kMaxUntransposedRows, product.rows)};
+    routines.untransposed(some_rows(product, rows), columns[task / passes]);
+  });
+}
+
+}  // namespace
+
+void multiply(const Product& product, Isa isa, const Workers& workers) {
+  const int64_t group_size = product.weights.group_size;
+  if (group_size % kSpan != 0 || group_size > kMaxGroupSize) return float32::multiply(product, isa, workers);
+  (product.transposed ? multiply_transposed : multiply_untransposed)(product, routines_of<Routines>(isa),
+                                                                     workers);
+
+  // A row with an infinity or NaN cannot be rounded, which shows in every entry of its result.
+  const auto is_spoilt = [&](int64_t row) {
+    const float* y = product.y + row * product.width;
+    return std::none_of(y, y + product.width, [](float value) { return std::isfinite(value); });
+  };
+  for (int64_t row = 0, end; row < product.rows; row = end + 1) {
+    for (end = row; end < product.rows && is_spoilt(end);) ++end;
+    if (end > row) float32::multiply(some_rows(product, {row, end}), isa, workers);
+  }
+}
+
+}  // namespace abele::matmul::rounded
