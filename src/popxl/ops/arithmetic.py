@@ -40,9 +40,11 @@ def _into_lhs(lhs: Tensor, rhs: Tensor) -> TensorSpec:
     return spec
 
 
-def _divide(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    # Unlike NumPy's, this division keeps integers, and truncates them toward zero.
-    return lax.div(*jnp.broadcast_arrays(lhs, rhs))
+def divide(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    """`lhs / rhs`, correctly rounded. Unlike NumPy's, it keeps integers, and truncates them toward zero."""
+    # XLA multiplies by the reciprocal of a constant or broadcast divisor, which puts 41 / 41 below 1.
+    # A divisor that depends on `lhs` is neither, and gives the same quotients.
+    return lax.div(*jnp.broadcast_arrays(lhs, jnp.where(jnp.isnan(lhs), lhs, rhs)))
 
 
 def _base_gradient(dy: jax.Array, base: jax.Array, exponent: jax.Array) -> jax.Array:
@@ -77,7 +79,7 @@ MUL = elementwise(
     "Mul", jnp.multiply, grad=lambda op, dy: (dy * op.inputs[1], dy * op.inputs[0]), saves_all=True
 )
 DIV = elementwise(
-    "Div", _divide, grad=lambda op, dy: (dy / op.inputs[1], -(dy * op.output / op.inputs[1])), saves_all=True
+    "Div", divide, grad=lambda op, dy: (dy / op.inputs[1], -(dy * op.output / op.inputs[1])), saves_all=True
 )
 FMOD = elementwise("Fmod", jnp.fmod, grad=lambda op, dy: dy)
 NEGATE = elementwise("Neg", jnp.negative, grad=lambda op, dy: -dy)

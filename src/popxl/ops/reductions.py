@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from popxl import dtypes
 from popxl._ir.gradients import GradOp, derived, linear
@@ -14,6 +13,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.ops._rules import checked_axis, like_input, listed, required_tensor
+from popxl.ops.arithmetic import divide
 from popxl.ops.elementwise import sign
 from popxl.ops.logic import equal, kept_where
 from popxl.ops.shapes import RESHAPE
@@ -57,7 +57,7 @@ def _reduction(name: str, lower: Callable[..., jax.Array], grad: Callable[..., A
 
 def _mean(x: jax.Array, axis: Shape, keepdims: bool) -> jax.Array:
     total = jnp.sum(x, axis, keepdims=keepdims)
-    return lax.div(total, jnp.asarray(math.prod(x.shape[a] for a in axis), total.dtype))
+    return divide(total, jnp.asarray(math.prod(x.shape[a] for a in axis), total.dtype))
 
 
 def _sum_of_squares(x: jax.Array, **over: Any) -> jax.Array:
