@@ -5,7 +5,7 @@ import numpy as np
 import popxl
 import torch_npu
 from helpers import npu
-from popxl_addons.layers import LinearGQ
+from popxl_addons.layers.linear_gq import LinearGQ
 
 ROWS, DEPTH, WIDTH, GROUP_SIZE = 3, 128, 16, 32
 
