@@ -1,5 +1,4 @@
 import numpy as np
-import torch
 
 from popxl import ops
 from tests.popxl.ops.table import Case, integers
