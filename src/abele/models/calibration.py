@@ -13,6 +13,9 @@ from abele.quantization.gptq import Moments
 from popxl import Tensor
 from popxl_addons import Module
 
+# NumPy's threads and XLA's each spin for a while after their work, so they take turns rarely.
+_WINDOWS_AT_ONCE = 8
+
 
 class _Observed(Module):
     """A block that also returns the input of each of its projections."""
@@ -48,10 +51,12 @@ class Calibration:
         """Those of the inputs of each matrix of the next layer, by its role."""
         self._block.set_weights(self._weight)
         sums: dict[str, Moments] = {}
-        for exact, rounded in zip(self._exact, self._rounded, strict=True):
-            exact[...], *xs = self._block(exact, *self._position)
-            _, *zs = self._block(rounded, *self._position)
+        for start in range(0, len(self._exact), _WINDOWS_AT_ONCE):
+            part = slice(start, start + _WINDOWS_AT_ONCE)
+            self._exact[part], *xs = self._run(self._exact[part])
+            _, *zs = self._run(self._rounded[part])
             for role, x, z in zip(self._roles, xs, zs, strict=True):
+                x, z = x.reshape(-1, x.shape[-1]), z.reshape(-1, z.shape[-1])
                 if role not in sums:
                     sums[role] = Moments(*np.zeros((2, z.shape[1], z.shape[1]), np.float32))
                 for total, left in zip(sums[role], (z, x), strict=True):
@@ -67,6 +72,11 @@ class Calibration:
         for window in self._rounded:
             window[...] = self._block(window, *self._position)[0]
         self._layer += 1
+
+    def _run(self, windows: np.ndarray) -> list[np.ndarray]:
+        return list(
+            map(np.stack, zip(*(self._block(window, *self._position) for window in windows), strict=True))
+        )
 
     def _weight(self, name: str) -> np.ndarray:
         return self._network.array(name.replace("block", f"layers.{self._layer}", 1))

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import popxl
-from abele_kernels import int8_matmul
+from abele_kernels import int8_decompress, int8_matmul
 from popxl.extend import Deferred, Op, Primitive, Scope
 
 _TOP_CODE = 127
@@ -37,7 +36,7 @@ class _Int8Matrix(Deferred):
     int8_activations: bool = field(metadata={"static": True})
 
     def dense(self) -> jax.Array:
-        rows = _scaled(self.codes, self.scale)
+        rows = int8_decompress(self.codes, self.scale)
         return rows.T if self.transposed else rows
 
     def transpose(self, permutation: tuple[int, ...]) -> _Int8Matrix:
@@ -49,12 +48,7 @@ class _Int8Matrix(Deferred):
         return int8_matmul(rows, self.codes, self.scale, int8_activations=self.int8_activations)
 
     def take(self, indices: jax.Array, axis: int) -> jax.Array | None:
-        return None if axis or self.transposed else _scaled(self.codes[indices], self.scale[indices])
-
-
-def _scaled(codes: jax.Array, scale: jax.Array) -> jax.Array:
-    groups = codes.reshape(*scale.shape, -1).astype(jnp.float32)
-    return (groups * scale[..., None].astype(jnp.float32)).reshape(codes.shape)
+        return None if axis or self.transposed else int8_decompress(self.codes[indices], self.scale[indices])
 
 
 def _lower(scope: Scope, op: Op, codes: jax.Array, scale: jax.Array) -> _Int8Matrix:

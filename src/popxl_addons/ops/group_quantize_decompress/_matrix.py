@@ -38,7 +38,8 @@ class CompressedMatrix(Deferred):
         return replace(self, dtypes=(*self.dtypes, dtype)) if dtype in (np.float16, np.float32) else None
 
     def premultiply(self, rows: jax.Array) -> jax.Array:
-        return int4_matmul(rows, self.codes, self.scale, self.bias, transposed=self.transposed)
+        weights = (self.codes, self.scale, self.bias)
+        return int4_matmul(rows, *weights, transposed=self.transposed, int8_activations=self.int8_activations)
 
     def take(self, indices: jax.Array, axis: int) -> jax.Array:
         if axis == int(self.transposed):
