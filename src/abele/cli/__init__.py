@@ -6,6 +6,7 @@ import typer
 
 from abele.cli.devices import devices
 from abele.cli.evaluate import evaluate
+from abele.cli.finetune import finetune
 from abele.cli.generate import generate
 from abele.cli.quantize import quantize
 from abele.errors import AbeleError
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for verb in (generate, quantize, evaluate, devices):
+for verb in (generate, quantize, evaluate, finetune, devices):
     app.command()(verb)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 MODEL_HELP = "A folder, or a name on the Hugging Face hub."
 Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+Adapter = Annotated[Path | None, typer.Option(help="A folder with a low-rank adapter in PEFT's format.")]
 Quantize = Annotated[bool, typer.Option(help="Run float weights in 4 bits, or else as they are.")]
 Int8Activations = Annotated[bool, typer.Option(help="Round the inputs of layers to 8 bits, which is faster.")]
 Context = Annotated[int | None, typer.Option(help="Tokens in each window of the text.", show_default="512")]

@@ -16,6 +16,7 @@ from abele.models.loading import DEFAULT_MODEL, original_of
 def evaluate(
     text_file: Annotated[Path, Argument(help="A UTF-8 text.")],
     model: _common.Model = DEFAULT_MODEL,
+    adapter: _common.Adapter = None,
     context: _common.Context = None,
     windows: Annotated[int | None, Option(min=1, help="The most windows to use.", show_default="all")] = None,
     compare: Annotated[bool, Option("--compare", help="Also judge the unquantised model.")] = False,
@@ -28,9 +29,19 @@ def evaluate(
     checked_kernel()
     text = read_text(text_file)
     with ProgressDisplay() as progress:
-        models = [abele.load(model, quantize=quantize, int8_activations=int8_activations, progress=progress)]
+        models = [
+            abele.load(
+                model,
+                adapter=adapter,
+                quantize=quantize,
+                int8_activations=int8_activations,
+                progress=progress,
+            )
+        ]
         if compare or original:
-            models.append(abele.load(original or original_of(model), quantize=False, progress=progress))
+            models.append(
+                abele.load(original or original_of(model), adapter=adapter, quantize=False, progress=progress)
+            )
         # Each model is dropped once it is judged, to free its memory.
         results = [models.pop(0).evaluate(text, context=context, windows=windows) for _ in range(len(models))]
     ours, *unquantised = results

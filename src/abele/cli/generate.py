@@ -18,6 +18,7 @@ from abele.models.tokenizer import Message
 def generate(
     prompt: Annotated[str | None, Argument(help="What to say to the model.", show_default=False)] = None,
     model: _common.Model = DEFAULT_MODEL,
+    adapter: _common.Adapter = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
     top_p: Annotated[float, Option(help="Draw from the likeliest tokens that total this.")] = 1.0,
@@ -39,7 +40,9 @@ def generate(
         raise abele.AbeleError("The prompt is empty.")
 
     with ProgressDisplay() as progress:
-        loaded = abele.load(model, quantize=quantize, int8_activations=int8_activations, progress=progress)
+        loaded = abele.load(
+            model, adapter=adapter, quantize=quantize, int8_activations=int8_activations, progress=progress
+        )
 
         def show(text: str) -> None:
             progress.clear()

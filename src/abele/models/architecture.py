@@ -89,6 +89,17 @@ class Architecture(abc.ABC):
         """The `origins` that have a format."""
         return {name: origin for name, origin in self.origins().items() if origin.is_matrix}
 
+    def projections(self, layer: int = 0) -> dict[str, Origin]:
+        """The matrices of one layer, by their roles, in the order of use."""
+        return self._projections[f"layers.{layer}"]
+
+    @functools.cached_property
+    def _projections(self) -> dict[str, dict[str, Origin]]:
+        by_layer: dict[str, dict[str, Origin]] = {}
+        for name, origin in self.matrices().items():
+            by_layer.setdefault(layer_of(name), {})[role_of(name)] = origin
+        return by_layer
+
     def float_formats(self) -> Formats:
         """The formats of the unquantised model."""
         return {role_of(name): Float32() for name in self.matrices()}

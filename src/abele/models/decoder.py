@@ -42,7 +42,7 @@ class Decoder:
 
         ir = popxl.Ir()
         with ir.main_graph, popxl.in_sequence():
-            weights = programs.variables(size.arrays(network.formats), network.array)
+            weights = programs.variables(network.arrays(), network.array)
             variables = [popxl.variable(empty, name=name) for name in ("keys", "values")]
             self._request = popxl.h2d_stream((_CHUNK + 3,), popxl.int32)
             chunk, token, start, count = ops.split(ops.host_load(self._request), [_CHUNK, 1, 1, 1])

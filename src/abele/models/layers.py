@@ -1,5 +1,6 @@
 """The layers that architectures share. Their variables are bound to a model's arrays by name."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -44,16 +45,22 @@ class Table(Module):
 
 
 class Projection(Module):
-    """A linear layer from `(T, in)` to `(T, outputs)`. Calibration reads its `last_input`."""
+    """A linear layer from `(T, in)` to `(T, outputs)`. Calibration reads its `last_input`.
+
+    `amend` is given the layer, its input and its output, and returns the output to use.
+    """
 
     def __init__(self, stored_as: Format, outputs: int, bias: bool) -> None:
         super().__init__()
         self.stored_as, self.outputs, self.has_bias = stored_as, outputs, bias
+        self.amend: Callable[[Projection, popxl.Tensor, popxl.Tensor], popxl.Tensor] | None = None
 
     def build(self, x: popxl.Tensor) -> popxl.Tensor:
         self.last_input = x
         y = x @ declare_matrix(self, self.stored_as, self.outputs, x.shape[-1]).T
-        return y + declare_vector(self, "bias", self.outputs) if self.has_bias else y
+        if self.has_bias:
+            y = y + declare_vector(self, "bias", self.outputs)
+        return self.amend(self, x, y) if self.amend else y
 
 
 class RmsNorm(Module):

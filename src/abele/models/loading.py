@@ -9,6 +9,7 @@ from pathlib import Path
 from abele._files import cache_folder
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
+from abele.models.adapter import AdapterFolder
 from abele.models.architecture import Architecture
 from abele.models.checkpoint import Checkpoint
 from abele.models.config import Config
@@ -25,6 +26,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     quantize: bool = True,
     int8_activations: bool = False,
     progress: Progress = silent,
@@ -33,6 +35,7 @@ def load(
 
     Args:
         model: A folder, or else a name on the hub.
+        adapter: A folder with a low-rank adapter in PEFT's format, such as `abele.finetune` writes.
         quantize: Run float weights in 4 bits. The result is cached, so that later loads only map it.
         int8_activations: Round the inputs of quantised layers to 8 bits, which is faster.
         progress: Called with the name of a long stage, and the fraction of it done or None.
@@ -40,12 +43,21 @@ def load(
     Raises:
         AbeleError: If the model cannot be found, read or run.
     """
-    name = os.fspath(model)
-    if not quantize:
-        checkpoint = open_checkpoint(name, progress)
-        return Model(checkpoint.network(), Tokenizer(checkpoint.folder), progress)
+    opened = None if adapter is None else AdapterFolder(Path(os.path.expanduser(adapter)))
+    if quantize:
+        network, tokenizer = open_quantised(os.fspath(model), progress, int8_activations)
+    else:
+        checkpoint = open_checkpoint(os.fspath(model), progress)
+        network, tokenizer = checkpoint.network(), Tokenizer(checkpoint.folder)
+    return Model(opened.added_to(network) if opened else network, tokenizer, progress)
+
+
+def open_quantised(
+    name: str, progress: Progress, int8_activations: bool = False
+) -> tuple[Network, Tokenizer]:
+    """A model in a folder or on the hub, with 4-bit weights."""
     folder = _quantised(name, progress)
-    return Model(_saved_network(folder, int8_activations), Tokenizer(folder), progress)
+    return _saved_network(folder, int8_activations), Tokenizer(folder)
 
 
 def open_checkpoint(name: str, progress: Progress) -> Checkpoint:

@@ -1,13 +1,15 @@
 """An architecture with its weights, as a module and its variables."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 import popxl
+from abele._tensor_file import ArraySpec
 from abele.models.architecture import Architecture, Formats
 from abele.models.layers import Table
+from abele.models.low_rank import LowRank
 from abele.quantization.formats import Float32
 from popxl import Tensor, ops
 from popxl_addons import Module
@@ -20,9 +22,11 @@ class Transformer(Module):
     `cache` is empty, or the keys and the values of `attention.attend`.
     """
 
-    def __init__(self, architecture: Architecture, formats: Formats) -> None:
+    def __init__(
+        self, architecture: Architecture, formats: Formats, low_ranks: Mapping[str, LowRank]
+    ) -> None:
         super().__init__()
-        self.architecture, self.formats = architecture, formats
+        self.architecture, self.formats, self.low_ranks = architecture, formats, low_ranks
         self.embedding = Table(formats["embedding"], architecture.vocabulary, architecture.width)
         self.positions = architecture.positions(formats)
         self.norm = architecture.final_norm()
@@ -32,9 +36,10 @@ class Transformer(Module):
     def build(self, tokens: Tensor, start: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         table, cache = self.embedding(), list(past)
         x, *position = self.positions(ops.gather(table, tokens), start)
-        factories, block = self.architecture.block(self.formats).create_graph(
-            x, position, start, start, cache
-        )
+        module = self.architecture.block(self.formats)
+        for role, low_rank in self.low_ranks.items():
+            module[role].amend = low_rank
+        factories, block = module.create_graph(x, position, start, start, cache)
         for layer in range(self.architecture.layers):
             weights = self.add_variable_inputs(f"layers.{layer}", factories, overwrite=True)
             x, *cache = block.bind(weights).call(x, *position, popxl.constant(layer), start, *cache)
@@ -43,12 +48,16 @@ class Transformer(Module):
 
 @dataclass(frozen=True)
 class Network:
-    """What a program needs to run a model. `array` gives the weights by the names of their variables."""
+    """What a program needs to run a model. `array` gives the weights by the names of their variables.
+
+    `low_ranks` are an adapter's additions to the projections of every layer, by their roles.
+    """
 
     architecture: Architecture
     formats: Formats
     array: Callable[[str], np.ndarray]
     int8_activations: bool = False
+    low_ranks: Mapping[str, LowRank] = field(default_factory=dict)
 
     @property
     def is_quantised(self) -> bool:
@@ -56,7 +65,15 @@ class Network:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self.architecture.arrays(self.formats).values())
+        return sum(spec.nbytes for spec in self.arrays().values())
+
+    def arrays(self) -> dict[str, ArraySpec]:
+        """The variables of `module`."""
+        specs = self.architecture.arrays(self.formats)
+        for layer in range(self.architecture.layers):
+            for role, low_rank in self.low_ranks.items():
+                specs |= {f"layers.{layer}.{role}.{part}": spec for part, spec in low_rank.parts().items()}
+        return specs
 
     def module(self) -> Module:
-        return Transformer(self.architecture, self.formats)
+        return Transformer(self.architecture, self.formats, self.low_ranks)

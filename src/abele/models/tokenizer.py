@@ -40,14 +40,15 @@ class Tokenizer:
             raise AbeleError(f"The text is not valid UTF-8, at character {error.start}.") from error
         return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The tokens that ask for a reply to `messages`. With no template, those of their plain text."""
-        source = self._template()
+    def encode_chat(self, messages: Sequence[Message], ask: bool = True) -> list[int]:
+        """The tokens of `messages`, which `ask` for a reply or not. With no template, of their text."""
+        source = self._template
         if source is None:
             return self.encode("".join(message["content"] for message in messages), special_tokens=True)
         try:
-            template = _template_environment().from_string(source)
-            text = template.render(messages=messages, add_generation_prompt=True, **self._special_tokens)
+            text = _compiled(source).render(
+                messages=messages, add_generation_prompt=ask, **self._special_tokens
+            )
         except Exception as error:
             # A template is a program, and can fail in any way.
             raise AbeleError(f"The chat template in {self._folder} failed: {error}") from error
@@ -98,6 +99,7 @@ class Tokenizer:
         }
         return {key: text for key, text in texts.items() if isinstance(text, str)}
 
+    @functools.cached_property
     def _template(self) -> str | None:
         path = self._folder / "chat_template.jinja"
         template = read_text(path) if path.exists() else self._settings.get("chat_template")
@@ -106,8 +108,9 @@ class Tokenizer:
         return template
 
 
-def _template_environment() -> jinja2.Environment:
-    """The settings and functions that chat templates are written for."""
+@functools.lru_cache(maxsize=4)
+def _compiled(source: str) -> jinja2.Template:
+    """A template, with the settings and functions that chat templates are written for."""
 
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
@@ -117,4 +120,4 @@ def _template_environment() -> jinja2.Environment:
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
-    return environment
+    return environment.from_string(source)

@@ -1,0 +1,1 @@
+"""Training low-rank adapters over frozen 4-bit weights."""

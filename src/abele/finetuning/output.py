@@ -1,0 +1,126 @@
+"""The output folder: an adapter, and the state that training resumes from. See docs/finetuning.md."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from safetensors import safe_open
+
+from abele._tensor_file import TensorFile
+from abele.errors import AbeleError
+from abele.finetuning.trainer import State
+
+VERSION = 1
+STATE = "training_state.safetensors"
+_FORMAT = "abele-training"
+_UNFINISHED = ".abele-unfinished"
+
+
+@dataclass
+class Run:
+    """A run so far. `settings` are all that decides its steps, and `losses` has one entry for each."""
+
+    settings: Mapping[str, Any]
+    state: State
+    losses: list[float]
+    initial_held_out_loss: float
+
+
+class Output:
+    """A folder that is empty or holds a run, and that no other process is training into."""
+
+    def __init__(self, folder: Path, descriptor: int) -> None:
+        self._folder, self._descriptor, self._path = folder, descriptor, folder / STATE
+        self._record = self._read_record() if self._path.exists() else None
+        if self._record is None and set(os.listdir(folder)) - {_UNFINISHED}:
+            raise AbeleError(
+                f"{folder} already holds something that is not a run to resume. Name a new or empty folder."
+            )
+
+    def _read_record(self) -> dict[str, Any]:
+        self._file = TensorFile(self._path)
+        with safe_open(self._path, "numpy") as file:
+            metadata = file.metadata() or {}
+        if metadata.get("format") != _FORMAT:
+            raise AbeleError(f"{self._path} is not the state of a run: its format is not {_FORMAT!r}.")
+        if metadata.get("version") != str(VERSION):
+            raise AbeleError(
+                f"{self._path} has format version {metadata.get('version')}, and this Abele reads version "
+                f"{VERSION}. Upgrade Abele."
+            )
+        try:
+            record = json.loads(metadata["run"])
+            return {
+                "settings": dict(record["settings"]),
+                "losses": [float(loss) for loss in record["losses"]],
+                "initial_held_out_loss": float(record["initial_held_out_loss"]),
+            }
+        except (KeyError, TypeError, ValueError) as error:
+            raise AbeleError(f"The record in {self._path} cannot be understood: {error!r}.") from error
+
+    def resume(self, settings: Mapping[str, Any], like: State) -> Run | None:
+        """The saved run, if there is one. It must have these settings, and arrays like those of `like`."""
+        if self._record is None:
+            return None
+        for name, value in settings.items():
+            if (saved := self._record["settings"].get(name)) != value:
+                label = name.removesuffix("_sha256").replace("_", " ")
+                how = f"different {label}" if name.endswith("_sha256") else f"{label} {saved}, not {value}"
+                raise AbeleError(
+                    f"{self._folder} holds a run with {how}. Resume it as it was, or name another folder."
+                )
+        for name, array in like.arrays().items():
+            if name not in self._file.names or self._file.spec(name) != (array.shape, array.dtype):
+                raise AbeleError(f"{self._path} lacks the tensor {name}, as {array.dtype} {array.shape}.")
+        arrays = {name: self._file.read(name) for name in like.arrays()}
+        return Run(state=State.from_arrays(len(self._record["losses"]), arrays), **self._record)
+
+    def save(self, run: Run, files: Mapping[str, bytes]) -> None:
+        """Write the state, which marks the folder as a run's, and then `files`. Each is replaced whole."""
+        record = {key: value for key, value in vars(run).items() if key != "state"}
+        metadata = {"format": _FORMAT, "version": str(VERSION), "run": json.dumps(record)}
+        for name, content in {STATE: safetensors.numpy.save(run.state.arrays(), metadata), **files}.items():
+            with _writing(self._folder):
+                with (self._folder / _UNFINISHED).open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                (self._folder / _UNFINISHED).replace(self._folder / name)
+                os.fsync(self._descriptor)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[Output]:
+    """`folder`, locked. If it is made here and nothing is saved, it is removed again."""
+    if folder.exists() and not folder.is_dir():
+        raise AbeleError(f"{folder} already holds something: it is a file. Name a new or empty folder.")
+    is_new = not folder.exists()
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            is_new = False
+            raise AbeleError(f"Another process is training into {folder}.") from error
+        yield Output(folder, descriptor)
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AbeleError(f"Cannot write {folder}: {error.strerror}.") from error

@@ -1,0 +1,229 @@
+"""`abele.finetune`: from a file of data to an adapter."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from abele._progress import Progress, silent
+from abele.errors import AbeleError
+from abele.finetuning.chats import read_data
+from abele.finetuning.data import cut
+from abele.finetuning.output import Run, claimed
+from abele.finetuning.trainer import Arrays, State, Trainer, frozen_weights, mean_loss
+from abele.models.adapter import adapter_files
+from abele.models.loading import DEFAULT_MODEL, open_quantised
+from abele.models.low_rank import LowRank
+from abele.models.network import Network
+
+# Little data is passed over up to this many times, to reach this many steps.
+_MOST_PASSES, _WANTED_STEPS = 3, 100
+_LARGEST = {"rank": 1024, "batch size": 4096, "number of replicas": 256}
+
+
+@dataclass(frozen=True)
+class FinetuningReport:
+    """What `abele.finetune` did. Losses are means over the counted tokens, in nats.
+
+    Attributes:
+        resumed_from: How many of the `steps` had been taken before this call.
+        losses: The training loss of each step, with those.
+        training_loss: The mean of the last ten of `losses`.
+        initial_held_out_loss: That of the model without the adapter.
+        parameters: How many the adapter has.
+    """
+
+    folder: str
+    steps: int
+    resumed_from: int
+    training_loss: float
+    initial_held_out_loss: float
+    held_out_loss: float
+    context: int
+    training_windows: int
+    held_out_windows: int
+    parameters: int
+    losses: list[float]
+
+
+def finetune(
+    data: str | os.PathLike[str],
+    *,
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    output: str | os.PathLike[str],
+    steps: int | None = None,
+    rank: int = 8,
+    alpha: float | None = None,
+    learning_rate: float = 5e-4,
+    context: int | None = None,
+    batch_size: int | None = None,
+    replicas: int = 1,
+    seed: int = 0,
+    save_every: int = 10,
+    low_memory: bool = False,
+    on_step: Callable[[int, int, float], object] | None = None,
+    progress: Progress = silent,
+) -> FinetuningReport:
+    """Train a low-rank adapter for every projection of a model, over its frozen 4-bit weights.
+
+    Args:
+        data: A UTF-8 file of plain text, or of JSON Lines with a chat on each line.
+        model: A folder, or else a name on the hub.
+        output: A new or empty folder for the adapter, or one with a run to resume.
+        steps: How many to have taken in all; by default one pass over the data, or up to three if short.
+        rank: That of each adapted module.
+        alpha: The adapter is scaled by `alpha / rank`; by default by 2.
+        learning_rate: Adam's, which is constant.
+        context: The tokens in a window; by default 512, or fewer to suit the model and the data.
+        batch_size: The windows in a step, which the replicas share; by default one each.
+        replicas: How many copies of the step run side by side, and average their gradients.
+        seed: Decides the adapter's first values and the order of the data.
+        save_every: The most steps that an interruption can lose.
+        low_memory: Recompute all of each layer in the backward pass, which is slower.
+        on_step: Called after each step with its number, the number of the last, and its loss.
+        progress: As for `abele.load`.
+
+    Raises:
+        AbeleError: If the data, the model, the settings or the folder cannot be used.
+    """
+    alpha = 2 * rank if alpha is None else alpha
+    batch_size = replicas if batch_size is None else batch_size
+    _check_settings(steps, rank, alpha, learning_rate, batch_size, replicas, seed, save_every)
+    examples, folder = read_data(Path(os.path.expanduser(data))), Path(os.path.expanduser(output)).absolute()
+    with claimed(folder) as target:
+        network, tokenizer = open_quantised(os.fspath(model), progress)
+        progress("Reading the data", None)
+        dataset = cut(examples, tokenizer, network.architecture, context)
+        network, frozen = with_low_ranks(network, rank, alpha), frozen_weights(network)
+        settings = {
+            "model_weights_sha256": _digest(frozen),
+            "context": dataset.context,
+            "data_sha256": dataset.digest(),
+            "rank": rank,
+            "alpha": alpha,
+            "learning_rate": learning_rate,
+            "batch_size": batch_size,
+            "seed": seed,
+        }
+
+        def held_out_loss(state: State) -> float:
+            progress("Measuring the held-out loss", None)
+            loss = mean_loss(network, frozen, state.adapter, dataset.held_out)
+            _check_finite(state, loss)
+            return loss
+
+        def save(run: Run) -> None:
+            source = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+            target.save(
+                run, adapter_files(network.architecture, network.low_ranks, run.state.adapter, source)
+            )
+
+        initial = State.initial(network, seed)
+        run = target.resume(settings, initial) or Run(settings, initial, [], held_out_loss(initial))
+        resumed_from = run.state.step
+        steps = steps or max(resumed_from, _usual_steps(len(dataset.training), batch_size))
+        if steps < resumed_from:
+            raise AbeleError(
+                f"{folder} holds a run that has taken {resumed_from} steps, which is over {steps}."
+            )
+        # An interruption may have come between the state and the adapter.
+        save(run)
+
+        if resumed_from < steps:
+            progress("Compiling", None)
+            trainer = Trainer(
+                network,
+                frozen,
+                run.state,
+                context=dataset.context,
+                batch_size=batch_size,
+                learning_rate=learning_rate,
+                replicas=replicas,
+                low_memory=low_memory,
+            )
+            for step in range(resumed_from + 1, steps + 1):
+                progress("Training", (step - 1) / steps)
+                run.losses.append(trainer.step(dataset.training.batch(step - 1, batch_size, seed)))
+                run.state = trainer.state
+                _check_finite(run.state, run.losses[-1])
+                if step % save_every == 0 or step == steps:
+                    save(run)
+                if on_step:
+                    on_step(step, steps, run.losses[-1])
+            del trainer
+
+        return FinetuningReport(
+            str(folder),
+            steps,
+            resumed_from,
+            float(np.mean(run.losses[-10:])),
+            run.initial_held_out_loss,
+            held_out_loss(run.state),
+            dataset.context,
+            len(dataset.training),
+            len(dataset.held_out),
+            sum(stack.size for stack in run.state.adapter.values()),
+            run.losses,
+        )
+
+
+def with_low_ranks(network: Network, rank: int, alpha: float) -> Network:
+    """`network`, with a term to train on every projection."""
+    origins = network.architecture.projections()
+    return replace(
+        network, low_ranks={role: LowRank.of(o, rank, alpha / rank) for role, o in origins.items()}
+    )
+
+
+def _check_settings(
+    steps: int | None,
+    rank: int,
+    alpha: float,
+    learning_rate: float,
+    batch_size: int,
+    replicas: int,
+    seed: int,
+    save_every: int,
+) -> None:
+    positive = {
+        "number of steps": 1 if steps is None else steps,
+        "rank": rank,
+        "alpha": alpha,
+        "learning rate": learning_rate,
+        "number of replicas": replicas,
+        "batch size": batch_size,
+        "number of steps between saves": save_every,
+    }
+    for name, value in positive.items():
+        if not 0 < value < math.inf:
+            raise AbeleError(f"The {name} must be positive and finite, not {value}.")
+        if value > _LARGEST.get(name, math.inf):
+            raise AbeleError(f"The {name} can be at most {_LARGEST[name]}, not {value}.")
+    if batch_size % replicas:
+        raise AbeleError(f"{replicas} replicas cannot share a batch of {batch_size} equally.")
+    if seed < 0:
+        raise AbeleError(f"The seed cannot be negative, as {seed} is.")
+
+
+def _usual_steps(windows: int, batch_size: int) -> int:
+    one_pass = math.ceil(windows / batch_size)
+    return max(one_pass, min(_MOST_PASSES * one_pass, _WANTED_STEPS))
+
+
+def _check_finite(state: State, loss: float) -> None:
+    if math.isfinite(loss) and all(np.isfinite(array).all() for array in state.arrays().values()):
+        return
+    if not state.step:
+        raise AbeleError("The model's loss is NaN or infinite. Its weights may be damaged.")
+    raise AbeleError(f"Step {state.step} gave NaN or infinity. Start again with a lower learning rate.")
+
+
+def _digest(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(arrays[name].data)
+    return digest.hexdigest()
