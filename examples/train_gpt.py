@@ -9,6 +9,7 @@ for the backward pass, which computes the rest again.
 """
 
 import argparse
+import unicodedata
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -310,9 +311,9 @@ def train_step(c: Config, session: addons.TaskSession, text: np.ndarray) -> floa
 
 
 def read_text(path: Path, sequence: int) -> np.ndarray:
-    """The UTF-8 bytes of a file, without a byte-order mark and with one kind of line end."""
+    """The UTF-8 bytes of a file, the same whichever system saved it. Spacing is data, and is kept."""
     try:
-        text = path.read_text(encoding="utf-8-sig").encode()
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).encode()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     if len(text) <= sequence:

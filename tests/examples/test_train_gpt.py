@@ -166,8 +166,8 @@ def test_the_command_resumes_from_its_checkpoint(tmp_path, monkeypatch, capsys):
     assert [line[:6] for line in capsys.readouterr().out.splitlines()] == ["step 1", "step 2", "step 3"]
 
 
-def test_line_ends_and_a_byte_order_mark_do_not_change_the_text(tmp_path):
-    (tmp_path / "windows.txt").write_bytes("één\r\ntwee\r\n".encode("utf-8-sig"))
+def test_line_ends_split_accents_and_a_byte_order_mark_do_not_change_the_text(tmp_path):
+    (tmp_path / "windows.txt").write_bytes("e\u0301én\r\ntwee\r\n".encode("utf-8-sig"))
     assert gpt.read_text(tmp_path / "windows.txt", 4).tobytes() == "één\ntwee\n".encode()
 
 

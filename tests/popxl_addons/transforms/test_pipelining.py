@@ -97,8 +97,16 @@ def test_the_schedule_decides_what_a_stage_sees_of_the_writes_of_another(ir):
     assert outputs[after][0, 0] == 2 * STEPS and session.get_tensor_data(first)[0] == STEPS
 
 
+def test_a_tensor_updated_before_the_block_needs_no_sequence(ir):
+    v = ops.add_(zeros(), popxl.constant(5.0))
+    with pipelined_execution(STEPS) as p, p.stage(0):
+        v += 1
+        sink = store(v)
+    assert run(ir, {})[0][sink][:, 0].tolist() == list(range(6, 6 + STEPS))
+
+
 def test_a_stage_s_own_later_writes_do_not_reach_its_stores_and_copies(ir):
-    with popxl.in_sequence(), pipelined_execution(STEPS) as p:
+    with pipelined_execution(STEPS) as p:
         with p.stage(0):
             source, x = load((2,))
             before, copied = store(x), x.copy_to_ipu(0)

@@ -69,10 +69,9 @@ class Position:
         entry = ops.remote_load(handle.buffer, self._entry(handle), like.name)
         if not _is_sliced(handle, like):
             return entry
-        if entry.meta_shape == like.shape:
-            return ops.collectives.replicated_all_gather(entry, group=handle.shard_group)
-        padded = ops.collectives.replicated_all_gather(entry, group=handle.shard_group).flatten()
-        return padded[: like.nelms].reshape(like.shape)
+        whole = ops.collectives.replicated_all_gather(entry, group=handle.shard_group)
+        # From a buffer without a meta shape it comes back flat, with any padding.
+        return whole if whole.shape == like.shape else whole.flatten()[: like.nelms].reshape(like.shape)
 
     def store(self, handle: RemoteHandle, tensor: Tensor) -> None:
         """Overwrite this step's entry."""

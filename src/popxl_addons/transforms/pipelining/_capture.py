@@ -107,7 +107,9 @@ def pipelined_execution(steps: int) -> Iterator[StageContext]:
     context = StageContext(graph)
     handle = graph.register_op_created_hook(context.hook)
     try:
-        yield context
+        # A stash reads tensors that the program did not know it had to order its writes against.
+        with popxl.in_sequence():
+            yield context
     finally:
         graph.remove_op_created_hook(handle)
     Pipelining(graph, steps).apply(context._stages)

@@ -39,6 +39,8 @@ class Partition:
         # Ordered sets: the tensors from outside, and what each stage is handed when a cycle starts.
         self._shared: dict[Held, None] = {}
         self._in_flight: dict[Held, None] = {}
+        # Results of in-place ops before the block, through which it reaches shared tensors.
+        self._awaited: dict[Held, None] = {}
 
     def required_for_host_load(self, op: Op) -> bool:
         """Whether `op` is a captured host load, or allocates the result of one."""
@@ -138,6 +140,8 @@ class Partition:
             if not source.primitive.in_place:
                 viewed = [self._local(part, t, stage) for t in operands]
                 return copy_op(source, part.graph, dict(zip(source.inputs, viewed, strict=True))).output
+            if not moved:
+                self._awaited[Held(tensor, None)] = None
             tensor = operands[0]
         self._shared[Held(tensor, None)] = None
         return part.add_variable_input(Held(tensor, None))

@@ -40,7 +40,7 @@ class Pipelining(Partition):
         self.construct_graphs(include_ops)
         pipeline = self.build()
         with self.graph:
-            ops.call(pipeline, [held.tensor for held in self._shared])
+            ops.call(pipeline, [held.tensor for held in (*self._shared, *self._awaited)])
 
     def build(self) -> Graph:
         """The graph that fills the pipeline, runs it while full, and drains it."""
@@ -48,6 +48,8 @@ class Pipelining(Partition):
         pipeline = self.graph.ir.create_empty_graph("pipeline")
         with pipeline, popxl.in_sequence():
             self._values = _add_inputs(self._shared, by_ref=True)
+            # Nothing reads these. They declare that the call comes after the ops that made them.
+            _add_inputs(self._awaited, by_ref=False)
             for end in range(1, stages):
                 self.cycle(0, end)
             self.main_cycle()
