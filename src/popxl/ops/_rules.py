@@ -1,6 +1,7 @@
 """Shape rules, and ways of defining primitives, that many ops share."""
 
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,13 @@ def required_tensor(t: Any, parameter: str = "t") -> Tensor:
     if not isinstance(t, Tensor):
         raise TypeError(f"`{parameter}` must be a popxl.Tensor, not {type(t).__name__}.")
     return t
+
+
+def memory_hint(proportion: float | None) -> float | None:
+    """An `available_memory_proportion` as it is recorded."""
+    if proportion is not None and not isinstance(proportion, Real):
+        raise TypeError(f"An available memory proportion must be a number or None, not {proportion!r}.")
+    return None if proportion is None else float(proportion)
 
 
 def with_extent(shape: Shape, axis: int, *extents: int) -> Shape:

@@ -13,6 +13,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
+from popxl.ops._optimiser.operands import parameter
 from popxl.ops._rules import broadcast, broadcast_shape, elementwise, required_tensor
 from popxl.ops.logic import equal, kept_where
 
@@ -148,9 +149,9 @@ def scaled_add(X: Tensor, Y: Tensor, a: Tensor | float = 1.0, b: Tensor | float 
 
     It is computed in float32 and rounded once, to the dtype of `X`. No gradient flows through it.
     """
-    return SCALED_ADD(X, Y, a=a, b=b)
+    return SCALED_ADD(X, Y, a=parameter(a), b=parameter(b))
 
 
 def scaled_add_(X: Tensor, Y: Tensor, a: Tensor | float = 1.0, b: Tensor | float = 1.0) -> Tensor:
     """`scaled_add` written into `X`. Returns an alias of `X`."""
-    return SCALED_ADD_(X, Y, a=a, b=b)
+    return SCALED_ADD_(X, Y, a=parameter(a), b=parameter(b))

@@ -18,7 +18,7 @@ from popxl._ir.slots import Fault
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception, poplar_application_runtime_error
-from popxl.ops._rules import required_tensor
+from popxl.ops._rules import memory_hint, required_tensor
 from popxl.ops.convolution import CONV, CONV_TRANSPOSE, PadType, conv_hints, conv_windows, transposed_geometry
 from popxl.ops.products import multiply, product_shape
 
@@ -144,9 +144,8 @@ def matmul_pow2scaled(
 ) -> Tensor:
     """`matmul` of float8 operands, with its shapes, times `2 ** log2_scale`, as float16."""
     _check_product(log2_scale, lhs=lhs, rhs=rhs)
-    return SCALED_MATMUL(
-        lhs, rhs, log2_scale, hints={"available_memory_proportion": available_memory_proportion}
-    )
+    hints = {"available_memory_proportion": memory_hint(available_memory_proportion)}
+    return SCALED_MATMUL(lhs, rhs, log2_scale, hints=hints)
 
 
 def conv_pow2scaled(

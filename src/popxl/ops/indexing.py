@@ -13,7 +13,7 @@ from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import HostBacked, Tensor
 from popxl.errors import popart_exception
 from popxl.ops._indices import indexed_axis, per_group, positions
-from popxl.ops._rules import checked_axis, required_tensor, with_extent
+from popxl.ops._rules import checked_axis, memory_hint, required_tensor, with_extent
 
 __all__ = ["gather", "groupedgather", "onehot", "tied_gather"]
 
@@ -85,7 +85,7 @@ def _apply_gather(
     zero_OOR: bool,
 ) -> Tensor:
     axis = indexed_axis(t, indices, axis, group_size)
-    hints = {"available_memory_proportion": available_memory_proportion, "zero_OOR": zero_OOR}
+    hints = {"available_memory_proportion": memory_hint(available_memory_proportion), "zero_OOR": zero_OOR}
     return primitive(t, indices, axis=axis, extent=t.shape[axis], grouped=group_size > 1, hints=hints)
 
 

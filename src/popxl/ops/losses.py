@@ -13,6 +13,7 @@ from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 from popxl.ops._rules import like_input, required_tensor
+from popxl.ops.arithmetic import divide
 from popxl.tensor import constant
 
 __all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
@@ -36,13 +37,13 @@ class _Labels:
         self.counted = jnp.ones(labels.shape, bool)
         if ignore_index is not None:
             self.counted = classes != np.int64(ignore_index).astype(np.int32)
-        self.divisor = jnp.maximum(self.counted.sum(), 1) if reduction == "mean" else 1
+        self.divisor = jnp.maximum(self.counted.sum() if reduction == "mean" else 1, 1).astype(probs.dtype)
         self.one_hot = classes[..., None] == jnp.arange(probs.shape[-1])
         self.chosen = jnp.take_along_axis(probs, classes[..., None], -1, mode="clip")[..., 0]
 
     def reduce(self, losses: jax.Array) -> jax.Array:
         losses = jnp.where(self.counted, losses, 0)
-        return losses if self._reduction == "none" else losses.sum() / self.divisor
+        return losses if self._reduction == "none" else divide(losses.sum(), self.divisor)
 
     def spread(self, dy: jax.Array, gradients: jax.Array) -> jax.Array:
         """The gradient of the reduced loss, given `gradients` of each row's own loss."""

@@ -41,8 +41,9 @@ def _group_norm(
     x: jax.Array, weight: jax.Array, bias: jax.Array, num_groups: int, eps: float
 ) -> list[jax.Array]:
     blocks = _blocks(x, num_groups)
-    mean = blocks.mean(1)
-    # Two passes: E[x²] − E[x]² cancels to zero when the mean dwarfs the spread.
+    # When the mean dwarfs the spread, its own rounding error matters, and E[x²] − E[x]² cancels.
+    estimate = blocks.mean(1)
+    mean = estimate + (blocks - estimate[:, None]).mean(1)
     centred = blocks - mean[:, None]
     inverse_deviation = 1 / lax.sqrt((centred * centred).mean(1) + eps)
     normalised = (centred * inverse_deviation[:, None]).reshape(x.shape)

@@ -16,6 +16,7 @@ from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 from popxl.ops._rules import required_tensor
 from popxl.ops._windows import PadType, Window, Windows, check_fits, filled, windows
+from popxl.ops.arithmetic import divide
 
 __all__ = ["average_pool", "max_pool"]
 
@@ -56,7 +57,7 @@ def _average(x: jax.Array, sliding: Windows) -> jax.Array:
         members = _members(window, extent) - window.before
         real = ((members >= 0) & (members < extent)).sum(0)
         count = count[..., None] * np.maximum(real, 1).astype(x.dtype)
-    return _reduce(x, sliding, 0, lax.add) / count
+    return divide(_reduce(x, sliding, 0, lax.add), count)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -48,6 +48,12 @@ def _drawn_spec(seed: Tensor, shape: Shape, dtype: dtypes.dtype, **_: float) -> 
     return TensorSpec(shape, dtype)
 
 
+def _drawn(seed: jax.Array, shape: Shape, dtype: dtypes.dtype) -> jax.Array:
+    if dtype.on_device.kind != "f":
+        raise popart_exception(f"Random values are float16 or float32, not {dtype.name}. Use ops.cast.")
+    return _uniform(seed, shape)
+
+
 def _derived_seed_spec(seed: Tensor, modifier: Tensor) -> TensorSpec:
     if seed.shape != (2,) or seed.dtype is not dtypes.uint32:
         raise ValueError(f"A seed must have shape (2,) and dtype uint32, unlike {seed}.")
@@ -67,12 +73,12 @@ SHAPED_DROPOUT = Primitive("ShapedDropout", _masked_spec, _dropout, grad=_dropou
 RANDOM_UNIFORM = Primitive(
     "RandomUniform",
     _drawn_spec,
-    lambda seed, shape, dtype, low, high: low + (high - low) * _uniform(seed, shape),
+    lambda seed, shape, dtype, low, high: low + (high - low) * _drawn(seed, shape, dtype),
 )
 RANDOM_NORMAL = Primitive(
     "RandomNormal",
     _drawn_spec,
-    lambda seed, shape, dtype, mean, std: mean + std * ndtri(_uniform(seed, shape)),
+    lambda seed, shape, dtype, mean, std: mean + std * ndtri(_drawn(seed, shape, dtype)),
 )
 MODIFY_RANDOM_SEED = Primitive("ModifyRandomSeed", _derived_seed_spec, _derived_seed)
 

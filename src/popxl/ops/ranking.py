@@ -16,7 +16,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import checked_axis, required_tensor, with_extent
+from popxl.ops._rules import checked_axis, memory_hint, required_tensor, with_extent
 from popxl.ops.copies import init
 from popxl.ops.reductions import Axes, reduced_shape, resolved_axes
 from popxl.ops.scatters import scatter
@@ -125,7 +125,7 @@ def topk(
     Both have the shape of `t` with `k` on `axis`. If `sorted`, the most extreme comes first.
     """
     axis = checked_axis(axis, required_tensor(t).rank)
-    hints = {"sorted": sorted, "available_memory_proportion": available_memory_proportion}
+    hints = {"sorted": sorted, "available_memory_proportion": memory_hint(available_memory_proportion)}
     values, indices = TOPK.apply(t, k=int(k), axis=axis, largest=largest, hints=hints).outputs
     return values, indices
 

@@ -55,9 +55,10 @@ def _reduction(name: str, lower: Callable[..., jax.Array], grad: Callable[..., A
     return Primitive(f"Reduce{name}", infer, lower, grad=grad, widen=True)
 
 
-def _mean(x: jax.Array, axis: Shape, keepdims: bool) -> jax.Array:
+def average(x: jax.Array, axis: int | Shape, keepdims: bool = False) -> jax.Array:
+    """The sum over `axis` divided by the count, as by `divide`."""
     total = jnp.sum(x, axis, keepdims=keepdims)
-    return divide(total, jnp.asarray(math.prod(x.shape[a] for a in axis), total.dtype))
+    return divide(total, jnp.asarray(math.prod(x.shape[a] for a in listed(axis)), total.dtype))
 
 
 def _sum_of_squares(x: jax.Array, **over: Any) -> jax.Array:
@@ -86,7 +87,7 @@ def _softmax_gradient(dy: jax.Array, y: jax.Array, axis: int) -> jax.Array:
 
 
 SUM = _reduction("Sum", jnp.sum, linear)
-MEAN = _reduction("Mean", _mean, linear)
+MEAN = _reduction("Mean", average, linear)
 PROD = _reduction("Prod", jnp.prod, derived(0))
 MAX = _reduction("Max", jnp.max, _extremum_grad)
 MIN = _reduction("Min", jnp.min, _extremum_grad)

@@ -12,7 +12,7 @@ from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 from popxl.ops._indices import indexed_axis, per_group, positions
-from popxl.ops._rules import like_input, required_tensor, with_extent
+from popxl.ops._rules import like_input, memory_hint, required_tensor, with_extent
 from popxl.ops.copies import init
 from popxl.ops.logic import equal, kept_where
 
@@ -153,7 +153,7 @@ def scatter(
     if required_tensor(values, "values").rank != t.rank:
         raise popart_exception(f"{values} must have the rank of {t} to be scattered into it.")
     _check_indices(indices.shape, values.shape, axis)
-    hints = {"available_memory_proportion": available_memory_proportion}
+    hints = {"available_memory_proportion": memory_hint(available_memory_proportion)}
     return SCATTER(t, indices, values, axis=axis, grouped=False, hints=hints)
 
 
@@ -220,5 +220,5 @@ def grouped_scatter_reduce(
         corner=not enable_index_broadcast,
         grouped=grouped,
         reduction=reduction,
-        hints={"available_memory_proportion": available_memory_proportion},
+        hints={"available_memory_proportion": memory_hint(available_memory_proportion)},
     )

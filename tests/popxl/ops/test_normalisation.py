@@ -27,9 +27,12 @@ def test_statistics_neither_cancel_nor_overflow(x):
     np.testing.assert_allclose(dx, exact.grad.numpy(), rtol=tolerance)
 
 
-def test_a_block_with_no_spread_gives_the_bias():
-    found = evaluate(ops.layer_norm, np.full((1, 2), 2.5, np.float16), np.float16([3, 3]), np.float16([1, 2]))
-    assert found.tolist() == [[1, 2]]
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("width", [2, 41, 768])
+def test_a_block_with_no_spread_gives_the_bias(dtype, width):
+    x = np.array([[2.5], [0.1], [1000], [-31415.9]], dtype).repeat(width, 1)
+    bias = np.arange(width, dtype=dtype)
+    np.testing.assert_array_equal(evaluate(ops.layer_norm, x, np.full(width, 3, dtype), bias), [bias] * 4)
 
 
 def test_the_statistics_are_tensors_that_autodiff_saves():

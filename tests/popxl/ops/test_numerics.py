@@ -20,6 +20,22 @@ def test_division_is_correctly_rounded_for_a_constant_or_scalar_divisor():
         np.testing.assert_array_equal(quotients, multiples)
 
 
+def test_every_mean_of_equal_values_is_that_value():
+    values = np.arange(1, 200, dtype=np.float32)
+
+    def build(t, rows):
+        return [
+            ops.collectives.replicated_all_reduce(t, "mean"),
+            ops.collectives.all_reduce([t] * 7, op="mean")[0],
+            ops.average_pool(rows.reshape((1, -1, 41)), (41,)).flatten(),
+            -ops.nll_loss(rows[:1].T, popxl.constant([0] * 41), log_prob=True) * t,
+        ]
+
+    everywhere = np.tile(values, (7, 1))
+    for means in evaluate(build, everywhere, everywhere[..., None].repeat(41, 2), replicas=7):
+        np.testing.assert_array_equal(means, everywhere)
+
+
 def test_division_of_unusual_values():
     values = np.float32([np.nan, np.inf, 0, -1])
     with np.errstate(all="ignore"):

@@ -92,6 +92,13 @@ BAD_VALUES = {
 }
 BAD_TYPES = {
     "All inputs to a concat operation must have the same type:": [lambda: ops.concat([ones(2), ints(2)])],
+    "memory proportion must be a number": [
+        lambda: ops.gather(ones(2), ints(1), available_memory_proportion="half"),
+        lambda: ops.scatter(ones(2), ints(2), ones(2), available_memory_proportion=[0.5]),
+        lambda: ops.scatter_reduce(ones(2), ints(2), "sum", ones(2), available_memory_proportion="half"),
+        lambda: ops.topk(ones(2), 1, 0, True, True, "half"),
+    ],
+    "must be a number or a popxl.Tensor": [lambda: ops.scaled_add(ones(2), ones(2), None)],
     "must be a popxl.Tensor": [
         lambda: ops.add(ones(2), 1),
         lambda: ops.pow(2, ones(2)),
@@ -118,6 +125,10 @@ FOUND_WHEN_COMPILING = {
     "needs distinct axes": [
         lambda: ops.dynamic_slice(ones(4), ints(2), [0], [1], True),
         lambda: ops.dynamic_slice(ones(4), ints(), [1], [1], True),
+    ],
+    "Random values are float16 or float32": [
+        lambda: ops.random_uniform(ones(2, dtype="uint32"), (3,), dtype=popxl.int32),
+        lambda: ops.random_normal(ones(2, dtype="uint32"), (3,), dtype=popxl.float8_143),
     ],
     "[off, on]": [lambda: ops.onehot(ints(2), ints(), ones(3), 0)],
 }

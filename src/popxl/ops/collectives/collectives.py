@@ -7,7 +7,8 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+
+from popxl.ops.reductions import average
 
 __all__ = ["CollectiveOperator", "CollectiveOps", "CommGroup", "CommGroupType", "to_collective_op"]
 
@@ -34,14 +35,9 @@ def to_collective_op(op: CollectiveOps) -> CollectiveOperator:
     return CollectiveOperator(op)
 
 
-def _mean(x: jax.Array, axis: int) -> jax.Array:
-    total = jnp.sum(x, axis)
-    return lax.div(total, jnp.asarray(x.shape[axis], total.dtype))
-
-
 _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "add": jnp.sum,
-    "mean": _mean,
+    "mean": average,
     "mul": jnp.prod,
     "min": jnp.min,
     "max": jnp.max,
