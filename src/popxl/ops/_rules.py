@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from popxl import dtypes
+from popxl._ir.checks import check_membership, check_placement
+from popxl._ir.context import CONTEXT
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -61,6 +63,13 @@ def required_tensor(t: Any, parameter: str = "t") -> Tensor:
     if not isinstance(t, Tensor):
         raise TypeError(f"`{parameter}` must be a popxl.Tensor, not {type(t).__name__}.")
     return t
+
+
+def check_operands(**operands: Tensor) -> None:
+    """The checks that a primitive makes, for tensors that do not reach one as they are."""
+    check_membership(CONTEXT.graph, operands.items())
+    if CONTEXT.checks_placement:
+        check_placement(operands.items())
 
 
 def memory_hint(proportion: float | None) -> float | None:

@@ -9,8 +9,6 @@ from jax import lax
 
 from popxl import _float8, dtypes
 from popxl._compiler.scope import Scope
-from popxl._ir.checks import check_membership, check_placement
-from popxl._ir.context import CONTEXT
 from popxl._ir.gradients import no_gradient
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
@@ -18,7 +16,7 @@ from popxl._ir.slots import Fault
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception, poplar_application_runtime_error
-from popxl.ops._rules import memory_hint, required_tensor
+from popxl.ops._rules import check_operands, memory_hint, required_tensor
 from popxl.ops.convolution import CONV, CONV_TRANSPOSE, PadType, conv_hints, conv_windows, transposed_geometry
 from popxl.ops.products import multiply, product_shape
 
@@ -102,9 +100,7 @@ def _check_scale(log2_scale: Tensor) -> None:
 
 
 def _check_product(log2_scale: Tensor, **operands: Tensor) -> None:
-    check_membership(CONTEXT.graph, operands.items())
-    if CONTEXT.checks_placement:
-        check_placement(operands.items())
+    check_operands(**operands)
     for name, operand in operands.items():
         if not operand.dtype.is_float8:
             raise TypeError(

@@ -12,7 +12,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import broadcast_shape, common_dtype, required_tensor
+from popxl.ops._rules import broadcast_shape, check_operands, common_dtype
 from popxl.ops.copies import identity
 from popxl.ops.utils import cast_if_needed
 
@@ -63,8 +63,10 @@ IS_INF = Primitive("IsInf", _verdicts, jnp.isinf)
 WHERE = Primitive("Where", _selected, jnp.where, grad=_where_grad)
 
 
-def _as_bool(t: Tensor, parameter: str) -> Tensor:
-    return cast_if_needed(required_tensor(t, parameter), dtypes.bool)
+def _as_bools(**operands: Tensor) -> list[Tensor]:
+    # Checked first, because a cast would move its operand to the current IPU.
+    check_operands(**operands)
+    return [cast_if_needed(t, dtypes.bool) for t in operands.values()]
 
 
 def _zero(like: Tensor) -> Tensor:
@@ -93,17 +95,17 @@ def greater(input: Tensor, other: Tensor) -> Tensor:
 
 def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Whether both are non-zero, broadcast as in NumPy."""
-    return AND(_as_bool(lhs, "lhs"), _as_bool(rhs, "rhs"))
+    return AND(*_as_bools(lhs=lhs, rhs=rhs))
 
 
 def logical_or(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Whether either is non-zero, broadcast as in NumPy."""
-    return OR(_as_bool(lhs, "lhs"), _as_bool(rhs, "rhs"))
+    return OR(*_as_bools(lhs=lhs, rhs=rhs))
 
 
 def logical_not(t: Tensor) -> Tensor:
     """Whether each element is zero, in the shape of `t`."""
-    return NOT(_as_bool(t, "t"))
+    return NOT(*_as_bools(t=t))
 
 
 def isnan(t: Tensor) -> Tensor:
@@ -123,4 +125,5 @@ def isfinite(t: Tensor) -> Tensor:
 
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs` where `condition` is non-zero and `rhs` elsewhere. All three are broadcast as in NumPy."""
-    return WHERE(_as_bool(condition, "condition"), lhs, rhs)
+    check_operands(condition=condition, lhs=lhs, rhs=rhs)
+    return WHERE(cast_if_needed(condition, dtypes.bool), lhs, rhs)

@@ -6,15 +6,13 @@ import jax.numpy as jnp
 from popxl import dtypes
 from popxl._compiler.rounding import round_update
 from popxl._compiler.scope import Scope, widened
-from popxl._ir.checks import check_membership
-from popxl._ir.context import CONTEXT
 from popxl._ir.effects import rounds_stochastically
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 from popxl.ops._optimiser.operands import LoweredScalar, Scalar, fitted, is_number, parameter, rounded, scalar
-from popxl.ops._rules import checked_axis, like_input
+from popxl.ops._rules import check_operands, checked_axis, like_input
 from popxl.tensor import constant
 
 
@@ -109,7 +107,7 @@ def sparse_accumulate_(
     Repeated indices accumulate, and those out of range add nothing. `W` is only recorded.
     """
     if W is not None:
-        check_membership(CONTEXT.graph, [("W", W)])
+        check_operands(t=t, X=X, indices=indices, W=W)
     hints = {"W": None if W is None else W.id}
     return SPARSE_ACCUMULATE(t, X, indices, f=parameter(f, 1), axis=axis, hints=hints)
 
