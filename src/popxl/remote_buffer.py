@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from popxl import dtypes
 from popxl._ir.context import CONTEXT
-from popxl._ir.spec import Shape
+from popxl._ir.spec import Shape, as_shape
 from popxl._ir.tensor import Tensor
 from popxl.replica_grouping import ReplicaGrouping
 
@@ -27,7 +27,7 @@ class RemoteBuffer:
         """Replace the dtype, shape and number of entries."""
         self.entries = entries
         self._dtype = tensor_dtype
-        self._shape = tuple(map(int, tensor_shape))
+        self._shape = as_shape(tensor_shape)
 
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
         """Require `t` to be like an entry or, with several shards, like the value that they make up."""
@@ -71,7 +71,7 @@ class RemoteBuffer:
 
     @meta_shape.setter
     def meta_shape(self, shape: Iterable[int] | None) -> None:
-        self._meta_shape = tuple(shape or ())
+        self._meta_shape = as_shape(shape)
 
     def __repr__(self) -> str:
         return f"RemoteBuffer[id={self._id} {self._entries} x {self._dtype} {self._shape}]"

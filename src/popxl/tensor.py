@@ -9,7 +9,7 @@ from popxl import dtypes
 from popxl._host_data import aligned_copy, as_array
 from popxl._ir.checks import check_membership
 from popxl._ir.context import CONTEXT
-from popxl._ir.spec import TensorSpec
+from popxl._ir.spec import TensorSpec, as_shape
 from popxl._ir.tensor import Constant, Tensor
 from popxl._ir.variable import RemoteEntry, Variable
 from popxl._logging import log
@@ -65,7 +65,7 @@ def graph_input(
 ) -> Tensor:
     """Append an input to the current graph. With `by_ref`, changes to it reach the caller's tensor."""
     graph = CONTEXT.graph
-    tensor = Tensor._create(graph, TensorSpec(tuple(shape), dtype, tuple(meta_shape or ())), name)
+    tensor = Tensor._create(graph, TensorSpec(tuple(shape), dtype, as_shape(meta_shape)), name)
     graph._inputs.append(tensor)
     if by_ref:
         graph._by_ref_inputs.add(tensor)

@@ -253,3 +253,9 @@ def test_stochastic_rounding_keeps_tiny_updates_and_equal_copies(ir, stochastic)
     first, second = session.get_tensor_data(w).astype(np.float64)
     np.testing.assert_array_equal(first, second)
     assert first.mean() == pytest.approx(1.01 if stochastic else 1, abs=5e-4)
+
+
+def test_arithmetic_on_float8_builds_but_does_not_compile(ir):
+    ops.relu(popxl.variable(1.0, popxl.float8_143))
+    with pytest.raises(popart.popart_exception, match="pow2scale_cast_from_fp8"):
+        popxl.Session(ir)

@@ -47,6 +47,7 @@ def install() -> None:
     for package, named_otherwise in _NAMED_OTHERWISE.items():
         for name, member in list(vars(package).items()):
             if inspect.isfunction(member) and not name.startswith("_"):
+                _alias(package, name, name)
                 _alias(package, name.rstrip("_"), name)
         for name, function in named_otherwise.items():
             vars(package).setdefault(name, _alias(package, name, function))

@@ -139,6 +139,10 @@ class Scope:
 
     def _evaluate(self, op: Op, operands: list[Value]) -> list[Value]:
         primitive = op.primitive
+        if (primitive.widen or primitive.numeric) and any(t.dtype.is_float8 for t in op.inputs):
+            raise popart_exception(
+                f"{primitive.name} cannot compute with float8. Convert with ops.pow2scale_cast_from_fp8."
+            )
         if not primitive.accepts_deferred:
             operands = [dense(x) for x in operands]
         if primitive.widen:

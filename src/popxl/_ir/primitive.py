@@ -37,6 +37,7 @@ class Primitive:
             gives None. Results are summed over broadcast axes and cast to the inputs' dtypes.
             Without a rule, gradients stop here silently.
         widen: `lower` gets float16 inputs as float32, so that its results are rounded once.
+        numeric: It computes with its inputs, so they cannot be float8. `widen` implies this.
         contextual: `lower` is `(scope: Scope, op, *arrays)`, to reach state, replicas or graphs.
         accepts_deferred: `lower` may be given `Deferred` values instead of arrays.
         in_place: The first output overwrites the first input, and is an alias of it.
@@ -58,6 +59,7 @@ class Primitive:
     _: KW_ONLY
     grad: Callable[..., Any] | None = None
     widen: bool = False
+    numeric: bool = False
     contextual: bool = False
     accepts_deferred: bool = False
     in_place: bool = False

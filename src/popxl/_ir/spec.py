@@ -1,11 +1,16 @@
 """The static description of a tensor."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from popxl import dtypes
 
 Shape = tuple[int, ...]
+
+
+def as_shape(extents: Iterable[int] | None) -> Shape:
+    """A tuple of Python ints; empty for None."""
+    return () if extents is None else tuple(map(int, extents))
 
 
 class TensorSpec(Mapping[str, Any]):
@@ -34,7 +39,7 @@ class TensorSpec(Mapping[str, Any]):
         return self.to_dict()[key]
 
     def __hash__(self) -> int:
-        return hash((tuple(self.shape), self.dtype, tuple(self.meta_shape or ())))
+        return hash((as_shape(self.shape), self.dtype, as_shape(self.meta_shape)))
 
     def __repr__(self) -> str:
         return f"TensorSpec(shape={self.shape}, dtype={self.dtype}, meta_shape={self.meta_shape})"

@@ -12,7 +12,7 @@ from popxl import dtypes
 from popxl._host_data import aligned_copy
 from popxl._ir.context import CONTEXT, Placement
 from popxl._ir.operators import TensorOperators
-from popxl._ir.spec import Shape, TensorSpec
+from popxl._ir.spec import Shape, TensorSpec, as_shape
 from popxl.errors import UndefinedValue
 from popxl.utils import to_numpy
 
@@ -44,10 +44,11 @@ class Tensor(TensorOperators):
 
     @classmethod
     def _detached(cls, graph: Graph, spec: TensorSpec, name: str) -> Self:
+        if not isinstance(spec.dtype, dtypes.dtype):
+            raise TypeError(f"A tensor needs a popxl dtype, such as popxl.float16, not {spec.dtype!r}.")
         tensor = object.__new__(cls)
         tensor._graph, tensor._name, tensor._dtype = graph, name, spec.dtype
-        tensor._shape = tuple(map(int, spec.shape))
-        tensor._meta_shape = tuple(map(int, spec.meta_shape or ()))
+        tensor._shape, tensor._meta_shape = as_shape(spec.shape), as_shape(spec.meta_shape)
         return tensor
 
     @classmethod

@@ -30,7 +30,7 @@ def match_arguments(
     given = dict(zip(graph._inputs, flat, strict=False))
     inputs = set(graph._inputs)
     for key, value in (by_input or {}).items():
-        if key not in graph:
+        if not isinstance(key, Tensor) or key not in graph:
             raise ValueError(f"{key}, a key of the inputs dict, is not in the {role} graph {graph}.")
         if key not in inputs:
             raise popart_exception(f"{key}, a key of the inputs dict, is not an input of {graph}.")

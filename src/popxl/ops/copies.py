@@ -10,7 +10,7 @@ from popxl import dtypes
 from popxl._ir.context import CONTEXT, Placement
 from popxl._ir.deferred import Deferred, Value
 from popxl._ir.primitive import Primitive
-from popxl._ir.spec import TensorSpec
+from popxl._ir.spec import TensorSpec, as_shape
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 from popxl.ops._rules import like_input, required_tensor
@@ -71,6 +71,8 @@ def detach_(t: Tensor) -> Tensor:
 
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
     """A copy of `t` in another dtype, of the same shape. Floats are truncated to integers."""
+    if not isinstance(data_type, dtypes.dtype):
+        raise TypeError(f"ops.cast needs a popxl dtype, such as popxl.float16, not {data_type!r}.")
     if data_type.is_float8:
         raise TypeError(f"ops.cast cannot make {data_type}; use ops.pow2scale_cast_to_fp8.")
     return CAST(t, source=required_tensor(t).dtype, target=data_type, name=f"{t.name}_{data_type.name}")
@@ -86,7 +88,7 @@ def init(
     """A writable tensor of `shape` that is set to zeros each time that the op runs."""
     if init_type not in ("zero", "undef"):
         raise ValueError(f"init_type must be 'zero' or 'undef', not {init_type!r}.")
-    spec = TensorSpec(tuple(shape), dtype, tuple(meta_shape or ()))
+    spec = TensorSpec(tuple(shape), dtype, as_shape(meta_shape))
     return INIT(spec=spec, name=name, hints={"init_type": init_type})
 
 

@@ -19,6 +19,7 @@ from popxl import ops
         ("random_seed", "create_random_seed"),
         ("scatter_reduce", "grouped_scatter_reduce"),
         ("reshape", "flatten_"),
+        ("dynamic_update_", "dynamic_update_"),
     ],
 )
 def test_names_import_from_the_module_of_their_op(module, name):

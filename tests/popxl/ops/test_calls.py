@@ -44,6 +44,7 @@ def test_arguments_that_are_refused(ir):
         ((x, x, x, x), {}, ValueError, "^Too many inputs have been provided"),
         ((x, x, a), {}, ValueError, "not in the current graph"),
         ((x, x), {x: x}, ValueError, "not in the called graph"),
+        ((x, x), {"c": x}, ValueError, "not in the called graph"),
         ((x, x), {graph.outputs[0]: x}, popart.popart_exception, "not an input"),
         ((x, x), {a: x}, ValueError, "^Graph input tensor is specified twice"),
         ((x, x, "a"), {}, TypeError, "'a'"),

@@ -78,3 +78,11 @@ def test_code_loads_are_only_recorded(ir):
         ops.remote_code_load(ir.main_graph, "executable")
     with pytest.raises(NotImplementedError):
         ops.remote_code_load(graph, "buffer")
+
+
+def test_shapes_may_be_arrays_but_dtypes_must_be_popxl_s(ir):
+    t = ops.init(np.array([2]), popxl.int32, meta_shape=np.array([2, 2]))
+    assert t.spec == popxl.TensorSpec((2,), popxl.int32, (2, 2))
+    for build in (lambda: ops.cast(t, np.float16), lambda: popxl.h2d_stream((), np.float16)):
+        with pytest.raises(TypeError, match="popxl dtype"):
+            build()
