@@ -93,7 +93,7 @@ POW = elementwise(
     saves_all=True,
 )
 MAXIMUM = elementwise("Max", lambda *xs: reduce(jnp.maximum, xs), grad=_maximum_grad)
-SCALED_ADD = Primitive("ScaledAdd", _scaled_sum_spec, _scaled_sum)
+SCALED_ADD = Primitive("ScaledAdd", _scaled_sum_spec, _scaled_sum, numeric=True)
 SCALED_ADD_ = SCALED_ADD.as_modifier("ScaledAddLhsInplace")
 
 

@@ -81,7 +81,7 @@ GELU = elementwise("Gelu", partial(jax.nn.gelu, approximate=True), grad=derived(
 GELU_ERF = elementwise("GeluErf", partial(jax.nn.gelu, approximate=False), grad=derived(0))
 SWISH = elementwise("Swish", jax.nn.silu, grad=derived(0))
 CLIP = elementwise("Clip", jnp.clip, grad=_clip_grad)
-INCREMENT_MOD = Primitive("IncrementMod", like_input, _increment_mod)
+INCREMENT_MOD = Primitive("IncrementMod", like_input, _increment_mod, numeric=True)
 EXP_ = EXP.as_modifier()
 RELU_ = RELU.as_modifier()
 GELU_ = GELU.as_modifier()

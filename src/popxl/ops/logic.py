@@ -42,7 +42,7 @@ def _relation(name: str, relate: Callable[[jax.Array, jax.Array], jax.Array]) ->
             raise popart_exception(f"Cannot compare {lhs.dtype} with {rhs.dtype}. Convert with ops.cast.")
         return relate(lhs, rhs)
 
-    return Primitive(name, infer, lower, grad=no_gradient)
+    return Primitive(name, infer, lower, grad=no_gradient, numeric=True)
 
 
 def _selected(condition: Tensor, lhs: Tensor, rhs: Tensor) -> TensorSpec:
@@ -58,8 +58,8 @@ GREATER = _relation("Greater", jnp.greater)
 AND = _relation("And", jnp.logical_and)
 OR = _relation("Or", jnp.logical_or)
 NOT = Primitive("Not", _verdicts, jnp.logical_not, grad=no_gradient)
-IS_NAN = Primitive("IsNaN", _verdicts, jnp.isnan)
-IS_INF = Primitive("IsInf", _verdicts, jnp.isinf)
+IS_NAN = Primitive("IsNaN", _verdicts, jnp.isnan, numeric=True)
+IS_INF = Primitive("IsInf", _verdicts, jnp.isinf, numeric=True)
 WHERE = Primitive("Where", _selected, jnp.where, grad=_where_grad)
 
 

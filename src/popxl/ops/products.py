@@ -14,7 +14,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import broadcast_shape
+from popxl.ops._rules import broadcast_shape, memory_hint
 from popxl.ops.shapes import RESHAPE, transpose
 
 __all__ = ["matmul"]
@@ -38,8 +38,8 @@ def product_shape(lhs: Shape, rhs: Shape) -> Shape:
 
 
 def _infer(lhs: Tensor, rhs: Tensor, output_type: dtypes.dtype | None) -> TensorSpec:
-    if lhs.dtype.is_float8 or rhs.dtype.is_float8:
-        raise popart_exception("matmul cannot take float8; use ops.matmul_pow2scaled.")
+    if any(dtype and dtype.is_float8 for dtype in (lhs.dtype, rhs.dtype, output_type)):
+        raise popart_exception("matmul cannot take or give float8; use ops.matmul_pow2scaled.")
     return TensorSpec(product_shape(lhs.shape, rhs.shape), output_type or lhs.dtype)
 
 
@@ -56,6 +56,13 @@ def multiply(lhs: Value, rhs: Value) -> jax.Array:
     if rhs.ndim == 2:
         return jnp.matmul(rows, rhs, precision=lax.Precision.HIGHEST).reshape(*lhs.shape[:-1], rhs.shape[-1])
     return jnp.matmul(lhs, rhs, precision=lax.Precision.HIGHEST)
+
+
+def _matmul(lhs: Value, rhs: Value, output_type: dtypes.dtype | None) -> jax.Array:
+    if output_type and not isinstance(lhs, Deferred):
+        # Integers would wrap in their own type, before the result is converted.
+        lhs = lhs.astype(jnp.promote_types(lhs.dtype, output_type.on_device))
+    return multiply(lhs, rhs)
 
 
 def _shaped(t: Tensor, *shape: int) -> Tensor:
@@ -82,14 +89,7 @@ def _grad(op: GradOp, dy: Tensor) -> tuple[Tensor, Tensor]:
     return da, _shaped(db, *db.shape[:-1]) if rhs.rank == 1 and db.rank > 1 else db
 
 
-MATMUL = Primitive(
-    "MatMul",
-    _infer,
-    lambda lhs, rhs, output_type: multiply(lhs, rhs),
-    grad=_grad,
-    widen=True,
-    accepts_deferred=True,
-)
+MATMUL = Primitive("MatMul", _infer, _matmul, grad=_grad, widen=True, accepts_deferred=True)
 
 
 def matmul(
@@ -113,5 +113,8 @@ def matmul(
         partials_type = _PARTIALS[option.lower()]
     if partials_type not in _PARTIALS.values():
         raise ValueError(f"partials_type must be popxl.float16 or popxl.float32, not {partials_type}.")
-    hints = {"available_memory_proportion": available_memory_proportion, "partials_type": partials_type}
+    hints = {
+        "available_memory_proportion": memory_hint(available_memory_proportion),
+        "partials_type": partials_type,
+    }
     return MATMUL(lhs, rhs, output_type=output_type, hints=hints)

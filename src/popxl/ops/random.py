@@ -68,8 +68,8 @@ def _derived_seed(seed: jax.Array, modifier: jax.Array) -> jax.Array:
     return jnp.stack([seed[0], mix(mix(seed[1] ^ mix(seed[0])) + mix(modifier))])
 
 
-DROPOUT = Primitive("Dropout", like_input, _dropout, grad=_dropout_grad)
-SHAPED_DROPOUT = Primitive("ShapedDropout", _masked_spec, _dropout, grad=_dropout_grad)
+DROPOUT = Primitive("Dropout", like_input, _dropout, grad=_dropout_grad, numeric=True)
+SHAPED_DROPOUT = Primitive("ShapedDropout", _masked_spec, _dropout, grad=_dropout_grad, numeric=True)
 RANDOM_UNIFORM = Primitive(
     "RandomUniform",
     _drawn_spec,

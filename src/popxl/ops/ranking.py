@@ -89,8 +89,8 @@ def _histogram(x: jax.Array, levels: tuple[float, ...], absolute: bool) -> jax.A
     return jnp.bincount(bins.ravel(), length=len(levels) + 1)
 
 
-ARGMAX = Primitive("ArgMax", _position, jnp.argmax)
-ARGMIN = Primitive("ArgMin", _position, jnp.argmin)
+ARGMAX = Primitive("ArgMax", _position, jnp.argmax, numeric=True)
+ARGMIN = Primitive("ArgMin", _position, jnp.argmin, numeric=True)
 # Widened, because on a CPU XLA sorts the whole axis for any type but float32.
 TOPK = Primitive("TopK", _top, _topk, grad=_topk_grad, widen=True)
 MEDIAN = Primitive(
@@ -98,6 +98,7 @@ MEDIAN = Primitive(
     lambda t, axis, keepdims: _with_positions(reduced_shape(t.shape, axis, keepdims), t),
     _median,
     grad=_median_grad,
+    numeric=True,
 )
 HISTOGRAM = Primitive("Histogram", _bins, _histogram)
 

@@ -97,7 +97,10 @@ SUM_SQUARE = _reduction("SumSquare", _sum_of_squares, derived(0))
 LOG_SUM = _reduction("LogSum", lambda x, **over: jnp.log(jnp.sum(x, **over)), derived(0))
 LOG_SUM_EXP = _reduction("LogSumExp", jax.nn.logsumexp, derived(0))
 LAMB_SQUARE = Primitive(
-    "LambSquare", lambda t: TensorSpec((), dtypes.float32), lambda x: _sum_of_squares(x.astype(jnp.float32))
+    "LambSquare",
+    lambda t: TensorSpec((), dtypes.float32),
+    lambda x: _sum_of_squares(x.astype(jnp.float32)),
+    numeric=True,
 )
 CUMSUM = Primitive(
     "CumSum",

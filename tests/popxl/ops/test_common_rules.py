@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import popxl
+from popart import popart_exception
 from popxl import ops
 from popxl.ops import collectives, var_updates
 
@@ -139,3 +140,27 @@ class TestOperands:
                     function(*arguments)
             else:
                 function(*arguments)
+
+
+def call_on_float8(function):
+    def narrowed(argument):
+        is_float = isinstance(argument, Operand) and argument.dtype is popxl.float32
+        return argument._replace(dtype=popxl.float8_152) if is_float else argument
+
+    function(*made(map(narrowed, CALLS[function])))
+
+
+@each_of(COMPUTING)
+def test_the_bytes_of_float8_are_never_taken_for_numbers(function):
+    with popxl.Ir().main_graph as graph:
+        call_on_float8(function)
+    with pytest.raises(popart_exception, match="pow2scale_cast_from_fp8"):
+        popxl.Session(graph.ir)
+
+
+def test_float8_can_be_moved():
+    with popxl.Ir(2).main_graph as graph:
+        for function in MOVING:
+            call_on_float8(function)
+    popxl.Session(graph.ir)
+    assert len(graph.tensors) > 2 * len(MOVING)

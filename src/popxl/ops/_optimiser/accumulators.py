@@ -62,11 +62,12 @@ def _copy(t: jax.Array, x: jax.Array) -> jax.Array:
     return fitted(x, t.shape)
 
 
-ACCUMULATE = Primitive("Accumulate", like_input, _accumulate, in_place=True)
+ACCUMULATE = Primitive("Accumulate", like_input, _accumulate, numeric=True, in_place=True)
 SPARSE_ACCUMULATE = Primitive(
-    "PopartSparseAccumulate", like_input, _sparse_accumulate, contextual=True, in_place=True
+    "PopartSparseAccumulate", like_input, _sparse_accumulate, numeric=True, contextual=True, in_place=True
 )
 ACCUMULATOR_SCALE = Primitive("AccumulatorScale", like_input, _scaled, widen=True, in_place=True)
+ACCUMULATOR_ZERO = Primitive("AccumulatorScale", like_input, _scaled, in_place=True)
 COPY_VAR_UPDATE = Primitive("CopyVarUpdate", like_input, _copy, in_place=True)
 
 
@@ -119,7 +120,7 @@ def accumulator_scale_(t: Tensor, f: Scalar) -> Tensor:
 
 def accumulator_zero_(t: Tensor) -> Tensor:
     """Fill `t`, of any shape, with zeros. Returns an alias of `t`."""
-    return accumulator_scale_(t, 0)
+    return ACCUMULATOR_ZERO(t, f=0.0)
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ def _step(
     return t - scalar(learning_rate) * trust * fitted(x, t.shape)
 
 
-ADAM_UPDATER = Primitive("AdamUpdater", _direction_spec, _direction, modifies=_time_step_index)
+ADAM_UPDATER = Primitive("AdamUpdater", _direction_spec, _direction, modifies=_time_step_index, numeric=True)
 ADAM_VAR_UPDATE = Primitive(
     "AdamVarUpdate", like_input, _step, widen=True, in_place=True, same_placement=False
 )
