@@ -21,13 +21,14 @@ def _tokens(context: int) -> np.ndarray:
 def abele_step(context: int) -> Callable[[], object]:
     from abele._progress import silent
     from abele.finetuning.data import Windows
-    from abele.finetuning.trainer import State, Trainer, frozen_weights
-    from abele.finetuning.training import with_low_ranks
+    from abele.finetuning.frozen import Frozen
+    from abele.finetuning.trainer import State, Trainer
     from abele.models.loading import open_quantised
 
-    network = with_low_ranks(open_quantised(MODEL, silent)[0], RANK, ALPHA)
-    state, frozen = State.initial(network, seed=0), frozen_weights(network)
-    trainer = Trainer(network, frozen, state, context=context, batch_size=1, learning_rate=LEARNING_RATE)
+    model = Frozen.of(open_quantised(MODEL, silent)[0], RANK, ALPHA)
+    trainer = Trainer(
+        model, State.initial(model, 0), context=context, batch_size=1, learning_rate=LEARNING_RATE
+    )
     batch = Windows(_tokens(context), np.ones((1, context), bool))
     return lambda: trainer.step(batch)
 

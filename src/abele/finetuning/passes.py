@@ -12,11 +12,11 @@ import numpy as np
 import popxl
 import popxl_addons as addons
 from abele._tensor_file import ArraySpec
+from abele.finetuning.frozen import Frozen
 from abele.finetuning.head import cross_entropy
 from abele.finetuning.loops import Tensors, added_at, entry, fold, prefixed, under
 from abele.models.layers import Projection, declare
 from abele.models.low_rank import LowRank
-from abele.models.network import Network
 from popxl import Tensor, ops
 from popxl.extend import Primitive, like_input
 from popxl_addons import GraphWithNamedArgs, Module, NamedTensors
@@ -31,11 +31,11 @@ class _Layer(Module):
     With `replay`, those outputs are instead given to it, as the variables "ROLE.kept".
     """
 
-    def __init__(self, network: Network, kept: Sequence[str], replay: bool) -> None:
+    def __init__(self, model: Frozen, kept: Sequence[str], replay: bool) -> None:
         super().__init__()
-        self.block, self.kept, self.replay = network.architecture.block(network.formats), kept, replay
+        self.block, self.kept, self.replay = model.architecture.block(model.formats), kept, replay
         self.results: dict[str, Tensor] = {}
-        for role, low_rank in network.low_ranks.items():
+        for role, low_rank in model.low_ranks.items():
             self.block[role].amend = partial(self._amend, role, low_rank)
 
     def _amend(self, role: str, low_rank: LowRank, projection: Projection, x: Tensor, y: Tensor) -> Tensor:
@@ -50,16 +50,16 @@ class _Layer(Module):
 
 
 class Passes:
-    """Adds the passes to the current Ir, for a `network` with an adapter on every projection.
+    """Adds the passes to the current Ir.
 
     The backward pass recomputes each layer from its input. The products with the frozen matrices are
     most of that work, so unless `low_memory` is set the forward pass keeps their results too.
     """
 
-    def __init__(self, network: Network, low_memory: bool) -> None:
-        self._network, self._layers = network, network.architecture.layers
+    def __init__(self, model: Frozen, low_memory: bool) -> None:
+        self._model, self._layers = model, model.architecture.layers
         # The last projection's result is only added to the layer's, so no gradient depends on it.
-        self._kept = [] if low_memory else list(network.low_ranks)[:-1]
+        self._kept = [] if low_memory else list(model.low_ranks)[:-1]
 
     def loss(self, tokens: Tensor, shares: Tensor, weights: Tensors) -> Tensor:
         """The summed losses of `tokens[1:]`, weighted by `shares`. Both are `(T,)`; `shares` ends in 0."""
@@ -73,7 +73,7 @@ class Passes:
         """`loss`, and `sums` with its gradients added. `sums` names the adapter's stacks, as "qkv.lora_a"."""
         x, position = self._embedded(tokens, weights)
         widths = {"x": x.shape[1]} | {
-            f"{role}.kept": sum(self._network.low_ranks[role].outputs) for role in self._kept
+            f"{role}.kept": sum(self._model.low_ranks[role].outputs) for role in self._kept
         }
         stash = {
             name: popxl.remote_buffer((x.shape[0], width), popxl.float32, self._layers)
@@ -89,7 +89,7 @@ class Passes:
         return loss, self._backward(dx, position, weights, stash, sums)
 
     def _embedded(self, tokens: Tensor, weights: Tensors) -> tuple[Tensor, Tensors]:
-        architecture, formats = self._network.architecture, self._network.formats
+        architecture, formats = self._model.architecture, self._model.formats
         table = formats["embedding"].decode(*under("embedding", weights).values())
         inputs = ops.gather(table, tokens), popxl.constant(0)
         _, graph = architecture.positions(formats).create_graph(*inputs)
@@ -97,18 +97,18 @@ class Passes:
         return x, {f"position.{index}": t for index, t in enumerate(position)}
 
     def _norm(self, x: Tensor) -> GraphWithNamedArgs:
-        return self._network.architecture.final_norm().create_graph(x)[1]
+        return self._model.architecture.final_norm().create_graph(x)[1]
 
     def _head(self, x: Tensor, tokens: Tensor, shares: Tensor, weights: Tensors) -> tuple[Tensor, Tensor]:
-        role = "embedding" if self._network.architecture.is_tied else "head"
+        role = "embedding" if self._model.architecture.is_tied else "head"
         targets, shares = ops.concat([tokens[1:], tokens[:1]]), shares.reshape((-1, 1))
-        losses, dx = cross_entropy(x, targets, self._network.formats[role], [*under(role, weights).values()])
+        losses, dx = cross_entropy(x, targets, self._model.formats[role], [*under(role, weights).values()])
         return ops.sum(losses * shares), dx * shares
 
     def _forward(
         self, x: Tensor, position: Tensors, weights: Tensors, stash: Mapping[str, popxl.RemoteBuffer]
     ) -> Tensor:
-        _, graph = _Layer(self._network, self._kept, replay=False).create_graph(x, *position.values())
+        _, graph = _Layer(self._model, self._kept, replay=False).create_graph(x, *position.values())
 
         def run_layer(layer: Tensor, given: Tensors) -> Tensors:
             own = prefixed("block", _weights_of(layer, given))
@@ -127,7 +127,7 @@ class Passes:
         stash: Mapping[str, popxl.RemoteBuffer],
         sums: Tensors,
     ) -> Tensors:
-        _, graph = _Layer(self._network, self._kept, replay=True).create_graph(dx, *position.values())
+        _, graph = _Layer(self._model, self._kept, replay=True).create_graph(dx, *position.values())
         required = [graph.graph.inputs[0], *(graph.args.block[name] for name in sums)]
         gradient = addons.autodiff(graph, grads_required=required)
 

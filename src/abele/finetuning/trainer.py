@@ -1,24 +1,19 @@
 """The programs that take a training step and that measure a loss."""
 
-import mmap
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 
 import popxl
 from abele.finetuning.data import Windows
+from abele.finetuning.frozen import Arrays, Frozen
 from abele.finetuning.loops import Tensors, entry, fold, prefixed
 from abele.finetuning.passes import Passes
 from abele.models import adapter, programs
-from abele.models.architecture import role_of
-from abele.models.network import Network
 from popxl import Tensor, ops
 from popxl_addons import NamedTensors, host_store
 from popxl_addons.optimizers import AdamOptimizerStep
-
-Arrays: TypeAlias = Mapping[str, np.ndarray]
 
 _LARGEST_GRADIENT_NORM = 1.0
 _ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0, "first_order_dtype": popxl.float32}
@@ -36,11 +31,11 @@ class State:
     GROUPS = ("adapter", "first_order", "second_order")
 
     @classmethod
-    def initial(cls, network: Network, seed: int) -> Self:
+    def initial(cls, model: Frozen, seed: int) -> Self:
         """A random A and a zero B, so that the adapter starts with no effect."""
-        stacks, first, second = (adapter.zeros(network.architecture, network.low_ranks) for _ in cls.GROUPS)
+        stacks, first, second = (adapter.zeros(model.architecture, model.low_ranks) for _ in cls.GROUPS)
         generator = np.random.default_rng(seed)
-        for role, low_rank in network.low_ranks.items():
+        for role, low_rank in model.low_ranks.items():
             a, bound = stacks[f"{role}.lora_a"], low_rank.inputs**-0.5
             a[...] = generator.uniform(-bound, bound, a.shape)
         return cls(0, stacks, first, second)
@@ -59,28 +54,12 @@ class State:
         return {f"{group}.{name}": x for group in self.GROUPS for name, x in getattr(self, group).items()}
 
 
-def frozen_weights(network: Network) -> Arrays:
-    """The model's own arrays, with those of the layers stacked, in memory that sessions share."""
-    frozen, layers = {}, network.architecture.layers
-    for name, (shape, dtype) in network.architecture.arrays(network.formats).items():
-        if role_of(name) == name:
-            frozen[name] = network.array(name)
-        elif name.startswith("layers.0."):
-            pieces = [network.array(f"layers.{layer}.{role_of(name)}") for layer in range(layers)]
-            # A variable copies any array but a memmap.
-            stack = np.frombuffer(mmap.mmap(-1, layers * pieces[0].nbytes), dtype).view(np.memmap)
-            frozen[f"layers.{role_of(name)}"] = stack = stack.reshape(layers, *shape)
-            np.stack(pieces, out=stack)
-    return frozen
-
-
 class Trainer:
     """Takes Adam steps from `state`, each on `batch_size` windows that `replicas` share equally."""
 
     def __init__(
         self,
-        network: Network,
-        frozen: Arrays,
+        model: Frozen,
         state: State,
         *,
         context: int,
@@ -89,50 +68,54 @@ class Trainer:
         replicas: int = 1,
         low_memory: bool = False,
     ) -> None:
-        self.state, self._replicas = state, replicas
+        self._steps, self._replicas = state.step, replicas
         ir = popxl.Ir(replicas)
         with ir.main_graph, popxl.in_sequence():
             shape = (batch_size // replicas, context)
             self._inputs = [popxl.h2d_stream(shape, dtype) for dtype in (popxl.int32, popxl.float32)]
             arrays = state.arrays()
             variables = programs.variables(arrays, arrays.__getitem__)
-            weights = _weights(frozen, variables.adapter.to_dict())
+            weights = _weights(model, variables.adapter.to_dict())
             names = list(state.adapter)
-            sums = _summed(Passes(network, low_memory), *map(ops.host_load, self._inputs), weights, names)
+            sums = _summed(Passes(model, low_memory), *map(ops.host_load, self._inputs), weights, names)
             means = {name: ops.collectives.replicated_all_reduce(t, "mean") for name, t in sums.items()}
             self._loss = host_store(means.pop("loss"))
             _update(variables, means, state.step, learning_rate)
-            # A session with read-only variables cannot fetch any, so the state is streamed.
-            self._outputs = {name: host_store(t) for name, t in variables.to_dict().items()}
+        self._variables = variables.to_dict()
         self._session = programs.attached_session(ir)
 
     def step(self, batch: Windows) -> float:
-        """Update `state`. Returns the mean loss of the batch's counted tokens before that."""
+        """Take a step. Returns the mean loss of the batch's counted tokens before that."""
         # Replicas may count different numbers of tokens, so each is weighted against the whole batch.
         shares = batch.shares() * np.float32(self._replicas)
         leading = (self._replicas,) if self._replicas > 1 else ()
         inputs = zip(self._inputs, (batch.tokens, shares), strict=True)
         results = self._session.run({stream: x.reshape(*leading, *stream.shape) for stream, x in inputs})
-        first = (0,) * len(leading)
-        arrays = {name: results[stream][first] for name, stream in self._outputs.items()}
-        self.state = State.from_arrays(self.state.step + 1, arrays)
-        return float(results[self._loss][first])
+        self._steps += 1
+        return float(results[self._loss].flat[0])
+
+    def state(self) -> State:
+        """The state so far. The next call overwrites its arrays."""
+        arrays = self._session.get_tensors_data(self._variables.values())
+        return State.from_arrays(self._steps, {name: arrays[t] for name, t in self._variables.items()})
 
 
-def mean_loss(network: Network, frozen: Arrays, stacks: Arrays, windows: Windows) -> float:
+def mean_loss(model: Frozen, stacks: Arrays, windows: Windows) -> float:
     """The mean loss of the counted tokens of `windows`, with the adapter whose variables are `stacks`."""
     ir = popxl.Ir()
     with ir.main_graph, popxl.in_sequence():
         streams = [popxl.h2d_stream(windows.tokens.shape[1:], t) for t in (popxl.int32, popxl.float32)]
-        weights = _weights(frozen, programs.variables(stacks, stacks.__getitem__).to_dict())
-        loss = host_store(Passes(network, low_memory=True).loss(*map(ops.host_load, streams), weights))
+        weights = _weights(model, programs.variables(stacks, stacks.__getitem__).to_dict())
+        loss = host_store(Passes(model, low_memory=True).loss(*map(ops.host_load, streams), weights))
     session = programs.attached_session(ir)
     inputs = zip(windows.tokens, windows.shares(), strict=True)
     return sum(float(session.run(dict(zip(streams, window, strict=True)))[loss]) for window in inputs)
 
 
-def _weights(frozen: Arrays, stacks: Tensors) -> Tensors:
-    return {name: popxl.variable(x, name=name) for name, x in frozen.items()} | prefixed("layers", stacks)
+def _weights(model: Frozen, stacks: Tensors) -> Tensors:
+    return {name: popxl.variable(x, name=name) for name, x in model.arrays.items()} | prefixed(
+        "layers", stacks
+    )
 
 
 def _summed(passes: Passes, tokens: Tensor, shares: Tensor, weights: Tensors, names: list[str]) -> Tensors:

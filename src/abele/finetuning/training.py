@@ -1,10 +1,9 @@
 """`abele.finetune`: from a file of data to an adapter."""
 
-import hashlib
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,11 @@ from abele._progress import Progress, silent
 from abele.errors import AbeleError
 from abele.finetuning.chats import read_data
 from abele.finetuning.data import cut
+from abele.finetuning.frozen import Frozen
 from abele.finetuning.output import Run, claimed
-from abele.finetuning.trainer import Arrays, State, Trainer, frozen_weights, mean_loss
+from abele.finetuning.trainer import State, Trainer, mean_loss
 from abele.models.adapter import adapter_files
 from abele.models.loading import DEFAULT_MODEL, open_quantised
-from abele.models.low_rank import LowRank
-from abele.models.network import Network
 
 # Little data is passed over up to this many times, to reach this many steps.
 _MOST_PASSES, _WANTED_STEPS = 3, 100
@@ -98,9 +96,11 @@ def finetune(
         network, tokenizer = open_quantised(os.fspath(model), progress)
         progress("Reading the data", None)
         dataset = cut(examples, tokenizer, network.architecture, context)
-        network, frozen = with_low_ranks(network, rank, alpha), frozen_weights(network)
+        frozen = Frozen.of(network, rank, alpha)
+        # Unmaps the model's file, whose pages would otherwise be held beside the copy.
+        del network, tokenizer, examples
         settings = {
-            "model_weights_sha256": _digest(frozen),
+            "model_weights_sha256": frozen.digest(),
             "context": dataset.context,
             "data_sha256": dataset.digest(),
             "rank": rank,
@@ -112,18 +112,17 @@ def finetune(
 
         def held_out_loss(state: State) -> float:
             progress("Measuring the held-out loss", None)
-            loss = mean_loss(network, frozen, state.adapter, dataset.held_out)
-            _check_finite(state, loss)
+            loss = mean_loss(frozen, state.adapter, dataset.held_out)
+            _check_finite(state.step, loss)
             return loss
 
         def save(run: Run) -> None:
             source = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
-            target.save(
-                run, adapter_files(network.architecture, network.low_ranks, run.state.adapter, source)
-            )
+            target.save(run, adapter_files(frozen.architecture, frozen.low_ranks, run.state.adapter, source))
 
-        initial = State.initial(network, seed)
-        run = target.resume(settings, initial) or Run(settings, initial, [], held_out_loss(initial))
+        state = State.initial(frozen, seed)
+        run = target.resume(settings, state) or Run(settings, state, [], held_out_loss(state))
+        del state
         resumed_from = run.state.step
         steps = steps or max(resumed_from, _usual_steps(len(dataset.training), batch_size))
         if steps < resumed_from:
@@ -136,7 +135,6 @@ def finetune(
         if resumed_from < steps:
             progress("Compiling", None)
             trainer = Trainer(
-                network,
                 frozen,
                 run.state,
                 context=dataset.context,
@@ -148,9 +146,10 @@ def finetune(
             for step in range(resumed_from + 1, steps + 1):
                 progress("Training", (step - 1) / steps)
                 run.losses.append(trainer.step(dataset.training.batch(step - 1, batch_size, seed)))
-                run.state = trainer.state
-                _check_finite(run.state, run.losses[-1])
+                _check_finite(step, run.losses[-1])
                 if step % save_every == 0 or step == steps:
+                    run.state = trainer.state()
+                    _check_finite(step, *run.state.arrays().values())
                     save(run)
                 if on_step:
                     on_step(step, steps, run.losses[-1])
@@ -169,14 +168,6 @@ def finetune(
             sum(stack.size for stack in run.state.adapter.values()),
             run.losses,
         )
-
-
-def with_low_ranks(network: Network, rank: int, alpha: float) -> Network:
-    """`network`, with a term to train on every projection."""
-    origins = network.architecture.projections()
-    return replace(
-        network, low_ranks={role: LowRank.of(o, rank, alpha / rank) for role, o in origins.items()}
-    )
 
 
 def _check_settings(
@@ -214,16 +205,9 @@ def _usual_steps(windows: int, batch_size: int) -> int:
     return max(one_pass, min(_MOST_PASSES * one_pass, _WANTED_STEPS))
 
 
-def _check_finite(state: State, loss: float) -> None:
-    if math.isfinite(loss) and all(np.isfinite(array).all() for array in state.arrays().values()):
+def _check_finite(step: int, *values: float | np.ndarray) -> None:
+    if all(np.isfinite(value).all() for value in values):
         return
-    if not state.step:
+    if not step:
         raise AbeleError("The model's loss is NaN or infinite. Its weights may be damaged.")
-    raise AbeleError(f"Step {state.step} gave NaN or infinity. Start again with a lower learning rate.")
-
-
-def _digest(arrays: Arrays) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(arrays):
-        digest.update(arrays[name].data)
-    return digest.hexdigest()
+    raise AbeleError(f"Step {step} gave NaN or infinity. Start again with a lower learning rate.")
