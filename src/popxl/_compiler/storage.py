@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
 
 from popxl._ir.deferred import Value, dense
 from popxl._ir.op import Op
@@ -18,6 +21,9 @@ class _Place:
     view: Op | None = None
     sources: list[_Place] = field(default_factory=list)
     windows: list[_Place] = field(default_factory=list)
+    # The places under a view that own storage, and whether it reaches one of them along two paths.
+    owners: frozenset[_Place] = frozenset()
+    may_repeat: bool = False
 
 
 class Storage:
@@ -41,6 +47,9 @@ class Storage:
     def define_view(self, op: Op, value: Value) -> None:
         """Make the output of `op` a window on its inputs."""
         place = _Place(value, op, [self._place(t) for t in op.inputs])
+        owners = [owner for source in place.sources for owner in source.owners or [source]]
+        place.owners = frozenset(owners)
+        place.may_repeat = len(place.owners) < len(owners) or any(s.may_repeat for s in place.sources)
         for source in place.sources:
             source.windows.append(place)
         self._places[op.output] = place
@@ -51,20 +60,25 @@ class Storage:
 
     def write(self, tensor: Tensor, value: Value) -> None:
         """Overwrite `tensor`, and with it all that overlaps it."""
+        target = self._place(tensor)
+        # An element that is reached twice must take the value that was written, and not its stale twin.
+        written = jnp.ones(tensor.shape, bool) if target.may_repeat else None
         # Depth first: of two windows on one tensor, the second must see what the first has written.
-        pending = [(self._place(tensor), value)]
+        pending = [(target, value, written)]
         while pending:
-            place, value = pending.pop()
+            place, value, written = pending.pop()
             if place.view is None:
+                if written is not None:
+                    value = jnp.where(written, dense(value), dense(self._read(place)))
                 self._outdate_windows(place)
                 place.value = value
                 continue
-            write_back = place.view.primitive.write_back
-            assert write_back is not None
             old = [dense(self._read(source)) for source in place.sources]
-            pending += reversed(
-                list(zip(place.sources, write_back(dense(value), *old, **place.view.attrs), strict=True))
-            )
+            values = _write_back(place.view, dense(value), old)
+            masks: Sequence[jax.Array | None] = [None] * len(old)
+            if written is not None:
+                masks = _write_back(place.view, written, [jnp.zeros(x.shape, bool) for x in old])
+            pending += reversed(list(zip(place.sources, values, masks, strict=True)))
 
     def _place(self, tensor: Tensor) -> _Place:
         if tensor not in self._places:
@@ -92,3 +106,8 @@ class Storage:
             if place.value is not None:
                 place.value = None
                 pending += place.windows
+
+
+def _write_back(view: Op, new: jax.Array, old: list[jax.Array]) -> Sequence[jax.Array]:
+    assert view.primitive.write_back is not None
+    return view.primitive.write_back(new, *old, **view.attrs)

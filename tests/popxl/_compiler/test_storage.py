@@ -52,3 +52,16 @@ def test_every_alias_sees_every_write(ir, seed):
     assert {stream: array.tolist() for stream, array in outputs.items()} == expected
     for variable, addresses in variables:
         np.testing.assert_array_equal(session.get_tensor_data(variable), memory[addresses])
+
+
+@pytest.mark.parametrize(("start", "expected"), [(0, [11, 12, 3]), (1, [1, 12, 3]), (2, [1, 12, 13])])
+def test_a_write_to_part_of_a_concatenation_of_overlapping_views_is_kept(ir, start, expected):
+    v = popxl.variable([1, 2, 3])
+    with popxl.in_sequence():
+        joined = ops.concat_([ops.slice_(v, 0, 2), ops.slice_(v, 1, 3)])
+        part = ops.slice_(joined, start, start + 1 + (start != 1))
+        part += 10
+        seen = store(joined)
+    outputs, session = run(ir)
+    assert session.get_tensor_data(v).tolist() == expected
+    assert outputs[seen].tolist() == expected[:2] + expected[1:]
