@@ -1,4 +1,4 @@
-"""Abele's kernels as JAX functions: native code on a CPU, and plain JAX on other devices."""
+"""Abele's kernels as JAX functions: native code on a CPU, Pallas on a GPU, and plain JAX elsewhere."""
 
 from abele_kernels._attention import cached_attention
 from abele_kernels._int4 import int4_decompress, int4_matmul

@@ -8,7 +8,7 @@ import numpy as np
 
 from abele_kernels import _native
 from abele_kernels._products import Array, check_rows, matmul_in_blocks
-from abele_kernels._selection import cpu_kernel, dispatch
+from abele_kernels._selection import cpu_kernel, dispatch, uses_pallas
 
 _CODES_PER_WORD = 4
 
@@ -78,4 +78,11 @@ def _check_weights(codes: Array, scale: Array, bias: Array) -> None:
 def _matmul(*operands: jax.Array, transposed: bool, int8_activations: bool, kernel: str) -> jax.Array:
     plain = functools.partial(matmul_in_blocks, int4_decompress, transposed=transposed)
     options = {"transposed": transposed, "int8_activations": int8_activations}
-    return dispatch(operands, plain, _native.INT4_MATMUL, kernel, **options)
+    pallas = None
+    if uses_pallas(kernel):
+        # Pallas is slow to import.
+        from abele_kernels import _int4_gpu
+
+        if _int4_gpu.can_multiply(*operands[:2]):
+            pallas = functools.partial(_int4_gpu.matmul, transposed=transposed)
+    return dispatch(operands, plain, _native.INT4_MATMUL, kernel, pallas=pallas, **options)

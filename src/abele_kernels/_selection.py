@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -10,6 +11,8 @@ from jax import lax
 from abele_kernels import _native
 
 PLAIN_JAX = "xla"
+
+_MIN_COMPUTE_CAPABILITY = 8.0
 
 
 def available_kernels() -> tuple[str, ...]:
@@ -22,7 +25,17 @@ def kernel_name() -> str:
     on_cpu = cpu_kernel()
     device = jax.default_device.value or jax.default_backend()
     platform = device if isinstance(device, str) else device.platform
-    return on_cpu if platform == "cpu" else PLAIN_JAX
+    if platform == "cpu":
+        return on_cpu
+    return "gpu" if platform in ("gpu", "cuda") and uses_pallas(on_cpu) else PLAIN_JAX
+
+
+def uses_pallas(kernel: str) -> bool:
+    """Whether JAX has GPUs that Triton supports, and plain JAX was not asked for."""
+    devices = jax.local_devices()
+    if kernel == PLAIN_JAX or not all(device.device_kind.startswith("NVIDIA") for device in devices):
+        return False
+    return all(float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY for device in devices)
 
 
 def cpu_kernel() -> str:
@@ -38,13 +51,20 @@ def cpu_kernel() -> str:
 
 
 def dispatch(
-    operands: Sequence[jax.Array], plain: Callable[..., jax.Array], handler: str, kernel: str, **options: bool
+    operands: Sequence[jax.Array],
+    plain: Callable[..., jax.Array],
+    handler: str,
+    kernel: str,
+    *,
+    pallas: Callable[..., jax.Array] | None = None,
+    **options: bool,
 ) -> jax.Array:
-    """Calls the native `handler` with `options` on a CPU, and `plain` on other devices."""
+    """Calls the native `handler` with `options` on a CPU, `pallas` on a GPU, and otherwise `plain`."""
     if kernel == PLAIN_JAX:
         return plain(*operands)
     # The result's type includes the mesh axes that it varies over inside `shard_map`.
     native = jax.ffi.ffi_call(handler, jax.eval_shape(plain, *operands), vmap_method="expand_dims")
-    return lax.platform_dependent(
-        *operands, cpu=functools.partial(native, kernel=kernel, **options), default=plain
-    )
+    branches: dict[str, Callable[..., Any]] = {"cpu": functools.partial(native, kernel=kernel, **options)}
+    if pallas is not None:
+        branches["cuda"] = pallas
+    return lax.platform_dependent(*operands, default=plain, **branches)

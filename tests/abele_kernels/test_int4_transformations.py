@@ -76,7 +76,7 @@ def test_shared_weight_is_neither_decompressed_nor_copied(kernel, transposed):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_native_code_is_called_on_the_cpu_only(native_kernel, platform):
-    weights = random_weights(9, 3, 16)
+    weights = random_weights(9, 3, 8)
     traced = jax.jit(product(True)).trace(random_x(1, weights, True), *weights)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("abele_int4_matmul" in text) == (platform == "cpu")
