@@ -9,11 +9,12 @@ from collections import Counter
 
 import jax
 
-from tests.random_programs.search import CHECKS, PROGRAMS_PER_SESSION, run_session
+from tests.random_programs.search import CHECKS, run_session
 
 # State has the most ways to go wrong, and is the cheapest to check.
-ROUND = [*CHECKS, *["state"] * 31, *["fused"] * 3, "gradient", "recomputed"]
-FULLY_OPTIMISED_EVERY = 25
+ROUND = [*CHECKS, *["state"] * 46, *["fused"] * 5, "gradient"]
+FULLY_OPTIMISED_EVERY = 50
+PROGRAMS_PER_SESSION = 40
 
 
 def main():
@@ -23,17 +24,19 @@ def main():
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=ROUND)
     parser.add_argument("--replicas", type=int, help="by default it changes from session to session")
     arguments = parser.parse_args()
-    gc.freeze()
+    # Collecting garbage and recording tracebacks would take a good part of the time.
+    gc.set_threshold(200_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
     passed, counts, failures = set(), Counter(), 0
     for seed in itertools.count(arguments.seed):
         if len(passed) + failures * PROGRAMS_PER_SESSION >= arguments.programs:
             break
         name = arguments.checks[seed % len(arguments.checks)]
+        quick = seed % FULLY_OPTIMISED_EVERY > 0
         try:
-            programs = run_session(
-                name, seed, arguments.replicas, quick=(seed + 1) % FULLY_OPTIMISED_EVERY > 0
-            )
+            programs = run_session(name, seed, arguments.replicas, quick, PROGRAMS_PER_SESSION)
         except Exception:
             traceback.print_exc()
             failures += 1

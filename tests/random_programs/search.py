@@ -13,7 +13,7 @@ from tests.random_programs import derivatives, states
 from tests.random_programs.generation import COMPRESSED, DIFFERENTIABLE, STATEFUL, Family, programs
 
 PROGRAMS_PER_SESSION = 10
-REPLICAS = [1, 4, 1, 2, 6, 1, 8]
+REPLICAS = [1, 4, 1, 2, 1, 6, 1]
 # The passes over XLA's own graph still run. Only the making of machine code is hurried.
 QUICK_CODE = {
     "xla_backend_optimization_level": 0,
@@ -44,13 +44,13 @@ CHECKS = {
 }
 
 
-def draw_cases(check, replicas, seed):
+def draw_cases(check, replicas, seed, count):
     """A session's worth of programs, each with what is expected of it."""
     cases = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=PROGRAMS_PER_SESSION + 1,
+        max_examples=count + 1,
         phases=[hypothesis.Phase.generate],
         database=None,
         deadline=None,
@@ -64,7 +64,7 @@ def draw_cases(check, replicas, seed):
 
     collect()
     # Hypothesis starts with the simplest program, whatever the seed.
-    return cases[-PROGRAMS_PER_SESSION:]
+    return cases[-count:]
 
 
 @contextlib.contextmanager
@@ -74,10 +74,10 @@ def quick_code():
         yield
 
 
-def run_session(name, seed, replicas=None, quick=True):
+def run_session(name, seed, replicas=None, quick=True, count=PROGRAMS_PER_SESSION):
     """Check one session of programs, and return them. A failure lists the first that also fails alone."""
     check = CHECKS[name]
-    cases = draw_cases(check, replicas or REPLICAS[seed % len(REPLICAS)], seed)
+    cases = draw_cases(check, replicas or REPLICAS[seed % len(REPLICAS)], seed, count)
     with quick_code() if quick else contextlib.nullcontext():
         try:
             check.compare(cases)
