@@ -50,7 +50,7 @@ class Config:
     tensor_parallel: int = 2
     data_parallel: int = 2
     dropout: float = 0.1
-    learning_rate: float = 3e-3
+    learning_rate: float = 1e-3
     seed: int = 0
 
     def __post_init__(self) -> None:

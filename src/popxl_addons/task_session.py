@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class TaskSession(popxl.Session):
 
         `report_missing` says what to do about names that only one of the two has.
         """
-        variables, values = self.state.to_dict(), src.get_named_tensors_data().to_dict()
+        variables, values = self._variables_by_name(), src.get_named_tensors_data().to_dict()
         _compare_names("Variables", variables, values, "the source session", report_missing)
         self._overwrite({variables[name]: value for name, value in values.items() if name in variables})
 
@@ -149,7 +149,7 @@ class TaskSession(popxl.Session):
         """
         path = _locate(checkpoint_dir)
         files = directory.list_files(path)
-        variables = self.state.to_dict()
+        variables = self._variables_by_name()
         saved = {file.stem: file for file in files.values() if file.suffix == ".npz"}
         _compare_names("Variables", variables, saved, str(path), report_missing)
         info = {"steps": 0}
@@ -164,6 +164,9 @@ class TaskSession(popxl.Session):
             self._resume_dataloader(files.get(directory.DATALOADER, path / directory.DATALOADER))
         self._overwrite(values)
         self.session_state = info
+
+    def _variables_by_name(self) -> Mapping[str, Variable]:
+        return cast("Mapping[str, Variable]", self.state.to_dict())
 
     def _write_files(self, folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
         contents.write_session_info(folder / directory.SESSION_INFO, self.session_state)

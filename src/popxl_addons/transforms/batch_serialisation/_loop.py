@@ -77,8 +77,10 @@ class _Step:
         if self.seed_input is not None:
             local[self.seed_input], *seeds = ops.split_random_seed(seeds[0])
         for t, source in self.loads.items():
-            is_remote = isinstance(source, RemoteHandle)
-            local[t] = position.load(source, t) if is_remote else ops.host_load(source, t.name)
+            if isinstance(source, RemoteHandle):
+                local[t] = position.load(source, t)
+            else:
+                local[t] = ops.host_load(source, t.name)
         outputs = ops.call(self.graph, inputs_dict=local)
         for t, output in zip(self.graph.outputs, outputs, strict=True):
             local.setdefault(t, output)
