@@ -1,6 +1,7 @@
 """What new ops and transforms are written with: the op record, and the IR behind the public classes."""
 
 from popxl._compiler.scope import Scope, widened
+from popxl._custom_op import custom_op
 from popxl._ir.aliasing import aliased_inputs, storage_roots
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.editing import (
@@ -38,6 +39,7 @@ __all__ = [
     "call_sites",
     "connection",
     "copy_op",
+    "custom_op",
     "dense",
     "derived",
     "elementwise",

@@ -1,5 +1,6 @@
 """Compiling and running an Ir."""
 
+import os
 from collections.abc import Iterable, Mapping
 from numbers import Number
 from typing import Any, Self
@@ -8,17 +9,20 @@ import jax
 import numpy as np
 
 from popxl import _dot
+from popxl._compiler import blame, finite
 from popxl._compiler.ambiguity import check_unambiguous
-from popxl._compiler.compile import compile_program
+from popxl._compiler.compile import Executable, compile_afresh, compile_program
 from popxl._compiler.program import Program
 from popxl._devices import DeviceInfo, describe_device
 from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._logging import log
+from popxl._profile import Profiled
 from popxl._runtime import layout
+from popxl._runtime.agreement import Agreement
 from popxl._runtime.host_io import HostIo
 from popxl._runtime.state import DeviceState
-from popxl.errors import popart_exception
+from popxl.errors import popart_exception, poplar_runtime_error
 from popxl.ir import Ir
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Constant, HostScalarTensor, Tensor, Variable
@@ -29,8 +33,10 @@ Inputs = Mapping[HostToDeviceStream, HostScalarTensor]
 class Session:
     """A compiled Ir. `with session:` puts its variables on the device, and fetches them at the end.
 
-    Every `device_desc` runs on JAX's default device, with the same results. With `int8_activations`,
+    Every `device_desc` runs on JAX's devices, with the same results. With `int8_activations`,
     products with 4-bit weights round their other operand to 8 bits, which is faster and less exact.
+    With `check_finite`, a run raises `FloatingPointError` for the first op that makes a NaN or an infinity.
+    With `profile`, the first ten runs are written to that file, as a trace that Perfetto opens.
     """
 
     def __init__(
@@ -40,13 +46,15 @@ class Session:
         weights_to_host_on_exit: bool = True,
         *,
         int8_activations: bool = False,
+        check_finite: bool = False,
+        profile: str | os.PathLike[str] | None = None,
     ) -> None:
         # Holding a shard on the device counts as work, since it stands for a load and a store.
         has_shards = any(v._remote and v._resident is not None for v in ir.main_graph.variables)
         if not (has_shards or any(graph._ops for graph in ir._graphs.values())):
             raise RuntimeError("The Ir has no ops, so there is nothing to run.")
         self._ir = ir
-        self._program = Program(ir, int8_activations)
+        self._program = Program(ir, int8_activations, check_finite)
         if not isinstance(device_desc, DeviceInfo):
             device_desc = describe_device(device_desc, self._program.ipus)
         self._device = self._compiled_for = device_desc
@@ -56,7 +64,12 @@ class Session:
                 check_unambiguous(graph)
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
-        self._executable = compile_program(self._program, self._device)
+        self._agreement = Agreement(self._program)
+        self._executable: Executable = (
+            compile_program(self._program, self._device)
+            if profile is None
+            else Profiled(compile_afresh(self._program), self._program.graphs, profile)
+        )
         ir._record_session()
 
         self._can_fetch = all(v._data.flags.writeable for v in self._program.variables)
@@ -128,22 +141,35 @@ class Session:
     def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[list[jax.Array], np.ndarray]:
         self._require_attached("run")
         program, state = self._program, self._state
-        if self._ir.replication_factor != program.replicas:
-            raise NotImplementedError("Replicas cannot be spread over several processes; use popxl.Ir(n).")
+        if self._ir.replication_factor != program.spread.count:
+            raise NotImplementedError("Replicas span processes only with Ir('popdist') under `abele run`.")
         if not state.is_loaded:
             # The device was attached by hand, or by another session.
             self._upload()
         arguments = self._io.to_device(inputs or {}, downcast)
         run_number = np.uint32(self._runs % 2**32) if program.counts_runs else None
+        self._agreement.require("run")
         self._runs += 1
         self._set_stale(True)
-        with jax.enable_x64(program.needs_64_bits):
-            state.updated, results, counters = self._executable(
-                state.updated, state.fixed, arguments, run_number
-            )
-        counts = np.asarray(counters).reshape(program.replicas, -1)
+        try:
+            with jax.enable_x64(program.needs_64_bits):
+                state.updated, results, counters = self._executable(
+                    state.updated, state.fixed, arguments, run_number
+                )
+            counts = np.asarray(counters).reshape(program.spread.count, -1)
+        # JAX raises either, by whether the failure comes before or after the call returns.
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise poplar_runtime_error(f"{error}{self._suspects(error)}") from error
         self._io.check_counters(counts)
+        if program.check_finite:
+            finite.raise_if_found(program.graphs, program.counters, counts)
         return results, counts
+
+    def _suspects(self, error: Exception) -> str:
+        if "out of memory" in str(error).lower():
+            return blame.largest_result(self._program)
+        # An executable from the cache has no text that names this Ir's ops.
+        return blame.outside_calls(self._program, compile_afresh(self._program).as_text())
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """The streams that `run` needs data for."""
@@ -172,6 +198,7 @@ class Session:
             raise RuntimeError(
                 "Weights cannot be fetched, because a variable is backed by a read-only memmap."
             )
+        self._agreement.require("fetch the weights of")
         self._state.fetch()
         for variable in self._program.variables:
             if variable._memmap_arr is not None:

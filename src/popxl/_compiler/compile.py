@@ -3,16 +3,18 @@
 import functools
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from popxl._compiler import fingerprint
+from popxl._compiler import blame, fingerprint
 from popxl._compiler.cache import CacheEntry
 from popxl._compiler.program import Arrays, Program
 from popxl._devices import DeviceInfo
 from popxl._logging import log
+from popxl.errors import popart_exception
 
 # Called as `Program` describes, with JAX's x64 mode set as the program needs.
 Executable = Callable[..., tuple[Arrays, Arrays, jax.Array]]
@@ -35,10 +37,11 @@ def compiler_options(program: Program) -> dict[str, Any]:
 def compile_program(program: Program, device: DeviceInfo) -> Executable:
     """`program`, ready to run on JAX's default device. A hit in the cache neither traces nor compiles."""
     options = program.ir._options
-    if not (options.enableEngineCaching and options.cachePath and device.is_hardware):
-        return _compile(program, program.lower())
+    # A checked program holds the ids of its ops, which the cache's key leaves out.
+    if program.check_finite or not (options.enableEngineCaching and options.cachePath and device.is_hardware) or program.spread.devices:
+        return compile_afresh(program)
 
-    lower = functools.cache(program.lower)
+    lower = functools.cache(lambda: _lower(program))
     try:
         content = fingerprint.structure(program)
     except fingerprint.UnknownCode:
@@ -53,9 +56,31 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
     return compiled
 
 
+def compile_afresh(program: Program) -> Any:
+    """`program` as JAX's own compiled object, which has XLA's text and figures."""
+    return _compile(program, _lower(program))
+
+
+@contextmanager
+def _blaming(program: Program) -> Iterator[None]:
+    """Name the op behind a failure that comes after tracing, when JAX and XLA no longer know of ops."""
+    try:
+        yield
+    except popart_exception:
+        raise
+    except Exception as error:
+        op = blame.uncompilable_op(program)
+        raise popart_exception(f"{error}\n{op.describe()}" if op else str(error)) from error
+
+
+def _lower(program: Program) -> jax.stages.Lowered:
+    with _blaming(program):
+        return program.lower()
+
+
 def _compile(program: Program, lowered: jax.stages.Lowered) -> Any:
     log("INFO", "Starting compilation.")
-    with jax.enable_x64(program.needs_64_bits):
+    with _blaming(program), jax.enable_x64(program.needs_64_bits):
         return lowered.compile(compiler_options(program))
 
 

@@ -1,5 +1,6 @@
 """A whole run as one JAX function: state and inputs in, state and outputs out."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from popxl._compiler.replicas import AXIS, Replicas
+from popxl._compiler.finite import CheckedEffects
+from popxl._compiler.replicas import LANE_AXIS, Replicas
 from popxl._compiler.scope import Scope
+from popxl._compiler.spread import Spread, partition
 from popxl._ir.deferred import dense
 from popxl._ir.effects import Effects
 from popxl._ir.slots import ConstantData, Counter, InputData, OutputData, RemoteData, RunNumber, Slot
@@ -24,14 +27,16 @@ class Program:
 
     The function takes three lists of arrays, for `updated`, `fixed` and `inputs`, then the run's
     number if `counts_runs`. It returns the new `updated`, whose old arrays it reuses, the `outputs`,
-    and one array of all the `counters`. With several replicas each array has an axis over them,
-    which comes second in the data of streams and otherwise first; the `shared` ones have none.
+    and one array of the `counters` of every replica. With several replicas the other arrays have an axis
+    over the lanes of `spread`, second in the data of streams and otherwise first; the `shared` have none.
     """
 
-    def __init__(self, ir: Ir, int8_activations: bool = False) -> None:
+    def __init__(self, ir: Ir, int8_activations: bool = False, check_finite: bool = False) -> None:
         self.ir = ir
         self.int8_activations = int8_activations
+        self.check_finite = check_finite
         self.replicas = ir.instance_replication_factor
+        self.spread = Spread.of(ir)
         self.transfers = ir.num_host_transfers
         self.graphs = ir.main_graph._reachable()
         self.variables = ir.main_graph.variables
@@ -40,7 +45,7 @@ class Program:
             for g in self.graphs
             for t in g.tensors
         )
-        self._effects = Effects()
+        self._effects = CheckedEffects() if check_finite else Effects()
 
         slots = self._effects.slots(ir.main_graph)
         written = self._effects.written(ir.main_graph)
@@ -73,8 +78,9 @@ class Program:
         return not variable._is_sharded and variable.replica_grouping.num_groups == 1
 
     def array_type(self, key: Tensor | Slot) -> jax.ShapeDtypeStruct:
-        """The shape and dtype of the argument that holds a resident tensor or a slot."""
-        replicas = (self.replicas,) if self.replicas > 1 and key not in self.shared else ()
+        """The shape, dtype and devices of the argument that holds a resident tensor or a slot."""
+        axis = None if key in self.shared else 1 if isinstance(key, InputData) else 0
+        replicas = (self.spread.lanes.size,) if self.spread.count > 1 and axis is not None else ()
         match key:
             case InputData(stream):
                 shape, dtype = (self.transfers, *replicas, *stream.shape), stream.dtype
@@ -82,15 +88,23 @@ class Program:
                 shape, dtype = (*replicas, buffer.entries, *buffer.tensor_shape), buffer.tensor_dtype
             case ConstantData(tensor) | (Tensor() as tensor):
                 shape, dtype = (*replicas, *tensor.shape), tensor.dtype
-        return jax.ShapeDtypeStruct(shape, dtype.on_device)
+        return jax.ShapeDtypeStruct(shape, dtype.on_device, sharding=self.spread.sharding(axis))
 
     def lower(self) -> jax.stages.Lowered:
-        """Trace every graph once, for the default device."""
+        """Trace every graph once, however many replicas and devices there are."""
         function: Callable[..., Any] = self._run_one_replica
-        if self.replicas > 1:
-            fixed_axes = [None if key in self.shared else 0 for key in self.fixed]
-            function = jax.vmap(
-                function, (0, fixed_axes, 1, None), (0, 1, 0), axis_name=AXIS, axis_size=self.replicas
+        axes = (0, [None if key in self.shared else 0 for key in self.fixed], 1, None)
+        if self.spread.fold > 1:
+            function = jax.vmap(function, axes, (0, 1, 0), axis_name=LANE_AXIS, axis_size=self.spread.fold)
+        elif self.spread.count > 1:
+            function = self._run_one_lane
+        if self.spread.devices:
+            function = jax.shard_map(
+                functools.partial(self._run_one_device, function),
+                mesh=self.spread.mesh,
+                in_specs=jax.tree.map(partition, axes, is_leaf=lambda axis: axis is None),
+                out_specs=(partition(0), partition(1), partition(None)),
+                check_vma=False,
             )
         arguments = [
             [self.array_type(key) for key in keys] for keys in (self.updated, self.fixed, self.inputs)
@@ -98,6 +112,21 @@ class Program:
         run_number = jax.ShapeDtypeStruct((), np.uint32) if self.counts_runs else None
         with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
             return jax.jit(function, donate_argnums=0, keep_unused=True).lower(*arguments, run_number)
+
+    def _run_one_device(self, run_lanes: Callable[..., Any], *arguments: Any) -> tuple[Arrays, Arrays, jax.Array]:
+        updated, outputs, counts = run_lanes(*arguments)
+        # Every instance learns of every fault, so that all raise together.
+        return updated, outputs, Replicas(self.spread).joined(counts)
+
+    def _run_one_lane(
+        self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: jax.Array | None
+    ) -> tuple[Arrays, Arrays, jax.Array]:
+        """A `vmap` over one lane would turn a slice at a replica's own index into a gather or a scatter."""
+        fixed = [x if key in self.shared else x[0] for key, x in zip(self.fixed, fixed, strict=True)]
+        updated, outputs, counts = self._run_one_replica(
+            [x[0] for x in updated], fixed, [x[:, 0] for x in inputs], run_number
+        )
+        return [x[None] for x in updated], [x[:, None] for x in outputs], counts[None]
 
     def _run_one_replica(
         self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: jax.Array | None
@@ -112,7 +141,7 @@ class Program:
         if run_number is not None:
             state[RunNumber()] = run_number
 
-        scope = Scope(Replicas(self.replicas), self._effects, state, int8_activations=self.int8_activations)
+        scope = Scope(Replicas(self.spread), self._effects, state, int8_activations=self.int8_activations)
         storage = scope.run(self.ir.main_graph, given)
         return (
             [state[key] if isinstance(key, Slot) else dense(storage.read(key)) for key in self.updated],

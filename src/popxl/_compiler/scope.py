@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from popxl._compiler import finite
+from popxl._compiler.labels import label
 from popxl._compiler.replicas import Replicas
 from popxl._compiler.rounding import round_update
 from popxl._compiler.storage import Storage
@@ -22,6 +25,9 @@ from popxl._ir.slots import ConstantData, Counter, Slot
 from popxl._ir.tensor import Constant, Tensor, Unconnected
 from popxl._ir.variable import Variable
 from popxl.errors import popart_exception
+
+# Is shown each op, with its operands, as it is lowered.
+OBSERVER: ContextVar[Callable[[Op, Sequence[Value]], None] | None] = ContextVar("observer", default=None)
 
 
 class _LocatedError(popart_exception):
@@ -114,7 +120,8 @@ class Scope:
         )
         for op in graph._ops:
             try:
-                self._run_op(op, storage)
+                with jax.named_scope(label(op)):
+                    self._run_op(op, storage)
             except _LocatedError:
                 raise
             except Exception as error:
@@ -122,7 +129,13 @@ class Scope:
         return storage
 
     def _run_op(self, op: Op, storage: Storage) -> None:
-        results = self._evaluate(op, [storage.read(t) for t in op.inputs])
+        operands = [storage.read(t) for t in op.inputs]
+        if observe := OBSERVER.get():
+            observe(op, operands)
+        if isinstance(self.effects, finite.CheckedEffects):
+            results = self._evaluate_checked(op, operands, storage)
+        else:
+            results = self._evaluate(op, operands)
         for index, (tensor, value) in enumerate(zip(self._results(op), results, strict=True)):
             if index >= len(op.outputs):
                 storage.write(tensor, value)
@@ -151,6 +164,16 @@ class Scope:
         if rounds_stochastically(op) and results[0].dtype == jnp.float32:
             results[0] = round_update(results[0], self.state)
         return [_conform(value, tensor) for value, tensor in zip(results, self._results(op), strict=True)]
+
+    def _evaluate_checked(self, op: Op, operands: list[Value], storage: Storage) -> list[Value]:
+        was_clean = finite.is_clean(self)
+        results = self._evaluate(op, operands)
+        if op.graphs:
+            iteration = dense(storage.read(op.graph._inputs[0])) if op.graph._is_loop_wrapper else 0
+            finite.note_site(self, op, was_clean, iteration)
+        else:
+            finite.check_results(self, op, operands, results)
+        return results
 
     def _unproduced(self, tensor: Tensor) -> Value:
         if isinstance(tensor, Constant):

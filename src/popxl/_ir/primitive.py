@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from popxl._ir.checks import check_membership, check_placement
 from popxl._ir.context import CONTEXT
 from popxl._ir.graph import Graph
-from popxl._ir.op import Op, describe
+from popxl._ir.locating import locate
+from popxl._ir.op import Op
 from popxl._ir.source import user_source
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
-from popxl.errors import popart_exception
 
 if TYPE_CHECKING:
     from popxl._ir.effects import Effects
@@ -87,14 +87,14 @@ class Primitive:
         source = CONTEXT.source or user_source(CONTEXT.source_frame_offset)
         named = {key: value for key, value in keywords.items() if isinstance(value, Tensor)}
         labelled = [(f"Input {i} of {self.name}", t) for i, t in enumerate(operands)] + list(named.items())
-        check_membership(graph, labelled)
-        if self.same_placement and CONTEXT.checks_placement and len(labelled) > 1:
-            check_placement(labelled)
         inputs = [*operands, *named.values()]
         try:
+            check_membership(graph, labelled)
+            if self.same_placement and CONTEXT.checks_placement and len(labelled) > 1:
+                check_placement(labelled)
             specs = self.infer(*operands, **keywords)
-        except (popart_exception, ValueError, TypeError) as error:
-            error.args = (f"{error}\n{describe(self.name, inputs, source)}",)
+        except Exception as error:
+            locate(error, self.name, [t for t in inputs if isinstance(t, Tensor)], source)
             raise
 
         attrs = {key: value for key, value in keywords.items() if key not in named}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
+    from popxl._ir.op import Op
     from popxl._ir.tensor import Constant
     from popxl.remote_buffer import RemoteBuffer
     from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -81,7 +82,8 @@ class Fault(Counter):
 
     error: type[Exception]
     message: str
+    op: Op
 
     def check(self, count: int) -> None:
         if count:
-            raise self.error(self.message)
+            raise self.error(f"{self.message}\n{self.op.describe()}")

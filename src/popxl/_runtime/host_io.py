@@ -9,8 +9,10 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._compiler.program import Program
+from popxl._ir.effects import Effects
 from popxl._ir.slots import Cursor
 from popxl._ir.spec import Shape
+from popxl._runtime import shards
 from popxl.errors import popart_runtime_error
 from popxl.streams import DeviceToHostStream, Stream
 from popxl.utils import to_numpy
@@ -20,8 +22,10 @@ class HostIo:
     def __init__(self, program: Program) -> None:
         self._transfers, self._replicas = program.transfers, program.replicas
         self._leading = tuple(extent for extent in (self._transfers, self._replicas) if extent > 1)
-        self._counters = program.counters
-        self._input_shapes = {slot.stream: program.array_type(slot).shape for slot in program.inputs}
+        self._counters, self._graphs = program.counters, program.graphs
+        self._spread = program.spread
+        axes = (self._transfers, self._replicas) if self._spread.count > 1 else (self._transfers,)
+        self._input_shapes = {slot.stream: (*axes, *slot.stream.shape) for slot in program.inputs}
         self.inputs = self._input_shapes.keys()
         self._cursor_of = {
             slot.stream: program.counters.index(Cursor(slot.stream)) for slot in program.outputs
@@ -60,7 +64,7 @@ class HostIo:
             return False
         return rest == stream.shape or math.prod(rest) == math.prod(stream.shape) == 1
 
-    def to_device(self, inputs: Mapping[Any, Any], downcast: bool) -> list[np.ndarray]:
+    def to_device(self, inputs: Mapping[Any, Any], downcast: bool) -> list[Any]:
         """The arguments for the program's inputs."""
         arrays = {stream: _as_input(data, stream, downcast) for stream, data in inputs.items()}
         self.check(arrays, self.inputs, "input")
@@ -68,6 +72,9 @@ class HostIo:
         for stream, shape in self._input_shapes.items():
             array = _raw(arrays[stream], stream)
             arguments.append((array[: self._transfers] if self._transfers > 1 else array).reshape(shape))
+        if self._spread.devices:
+            with jax.enable_x64(True):
+                return [shards.from_stream(self._spread, array) for array in arguments]
         return arguments
 
     def check_outputs(self, outputs: Mapping[DeviceToHostStream, np.ndarray]) -> None:
@@ -82,16 +89,18 @@ class HostIo:
         """Raise what a run, whose counters ended as `counts[replica, counter]`, has met."""
         for counter, count in zip(self._counters, counts.max(axis=0).tolist(), strict=False):
             if isinstance(counter, Cursor) and count > self._transfers:
+                ops = (op for graph in self._graphs for op in graph._ops if op.primitive.slots)
+                users = "".join(f"\n{op.describe()}" for op in ops if counter in Effects().op_slots(op))
                 raise popart_runtime_error(
                     f"{counter.stream} was used {count} times in one run, but ir.num_host_transfers is "
-                    f"{self._transfers}. Set it to at least {count} before making the Session."
+                    f"{self._transfers}. Set it to at least {count} before making the Session.{users}"
                 )
             counter.check(count)
 
     def to_host(self, results: list[jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
         """New arrays of a run's results."""
         return {
-            stream: np.array(result).reshape(self.host_shape(stream.shape)).view(stream.dtype.as_numpy())
+            stream: np.array(self._local(result)).reshape(self.host_shape(stream.shape)).view(stream.dtype.as_numpy())
             for stream, result in zip(self.outputs, results, strict=True)
         }
 
@@ -102,9 +111,12 @@ class HostIo:
         for (stream, cursor), result in zip(self._cursor_of.items(), results, strict=True):
             array = _raw(outputs[stream], stream)
             array = array[: self._transfers] if self._transfers > 1 else array
-            made = np.arange(self._transfers)[:, None] < counts[:, cursor]
+            made = np.arange(self._transfers)[:, None] < counts[self._spread.local, cursor]
             made = made.reshape(self._leading + (1,) * (array.ndim - len(self._leading)))
-            np.copyto(array, np.asarray(result).reshape(array.shape), where=made)
+            np.copyto(array, self._local(result).reshape(array.shape), where=made)
+
+    def _local(self, result: jax.Array) -> np.ndarray:
+        return shards.to_stream(self._spread, result) if self._spread.devices else np.asarray(result)
 
 
 def _as_input(data: Any, stream: Any, downcast: bool) -> np.ndarray:

@@ -33,7 +33,7 @@ def _faults(op: Op) -> list[Fault]:
     if not op.graph.ir._options.throwIfLog2ScaleTensorNotInRange:
         return []
     return [
-        Fault(poplar_application_runtime_error, "A float8 op's log2_scale is not in the range [-32, 32).")
+        Fault(poplar_application_runtime_error, "A float8 op's log2_scale is not in the range [-32, 32).", op)
     ]
 
 

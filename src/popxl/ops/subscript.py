@@ -12,7 +12,7 @@ from popxl.ops.indexing import gather
 from popxl.ops.logic import kept_where
 from popxl.ops.shapes import flatten, squeeze
 
-__all__: list[str] = []
+__all__ = ["diagonal", "getitem"]
 
 
 def getitem(t: Tensor, key: Any) -> Tensor:
