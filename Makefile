@@ -8,7 +8,7 @@ INSTALLED_FROM := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # torch_npu is never installed here, because other libraries act differently when it is.
 WITH_NPU := PYTHONPATH=packages/torch_npu/src
 
-.PHONY: run test test-hub lint
+.PHONY: run test test-hub test-browser lint
 
 run: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,9 @@ test: $(VENV)/.dev
 
 test-hub: $(VENV)/.dev
 	$(BIN)/pytest -q -m hub
+
+test-browser: $(VENV)/.dev
+	$(BIN)/pytest -q -m browser
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ from abele.finetuning.training import FinetuningReport, finetune
 from abele.models.loading import load
 from abele.models.model import Evaluation, Generation, Model
 from abele.models.quantizing import LayerReport, QuantizationReport, quantize
+from abele.viewer.report import Report, inspect
 
 __all__ = [
     "AbeleError",
@@ -14,7 +15,9 @@ __all__ = [
     "LayerReport",
     "Model",
     "QuantizationReport",
+    "Report",
     "finetune",
+    "inspect",
     "load",
     "quantize",
 ]

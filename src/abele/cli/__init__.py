@@ -8,16 +8,17 @@ from abele.cli.devices import devices
 from abele.cli.evaluate import evaluate
 from abele.cli.finetune import finetune
 from abele.cli.generate import generate
+from abele.cli.inspect import inspect
 from abele.cli.quantize import quantize
 from abele.errors import AbeleError
 
 app = typer.Typer(
-    help="Run language models with 4-bit weights.",
+    help="Run language models with 4-bit weights, and inspect PopXL programs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for verb in (generate, quantize, evaluate, finetune, devices):
+for verb in (generate, quantize, evaluate, finetune, inspect, devices):
     app.command()(verb)
 
 

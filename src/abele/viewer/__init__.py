@@ -1,0 +1,1 @@
+"""A page that shows a program: its graphs, variables, costs and kernels."""
