@@ -1,7 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(abele_kernels LANGUAGES CXX)
 
-option(ABELE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(ABELE_EMULATE_AVX512 "Run the AVX-512 source through SIMDe on an AVX2 machine, for tests" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -21,10 +20,6 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
 add_compile_options(-Wall -Wextra)
-if(ABELE_SANITIZE)
-  add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=address,undefined)
-endif()
 
 add_library(abele_kernels MODULE
   csrc/isa.cc
@@ -32,6 +27,10 @@ add_library(abele_kernels MODULE
   csrc/ffi/batch.cc
   csrc/attention/attend.cc
   csrc/attention/handler.cc
+  csrc/conv/handler.cc
+  csrc/conv/sweep.cc
+  csrc/conv/tiling.cc
+  csrc/conv/weight_gradient.cc
   csrc/matmul/handler.cc
   csrc/matmul/float32/multiply.cc
   csrc/matmul/rounded/multiply.cc)
@@ -43,6 +42,7 @@ set_target_properties(abele_kernels PROPERTIES PREFIX lib SUFFIX .so)
 function(add_instruction_set name)
   add_library(routines_${name} OBJECT
     csrc/attention/routines.cc
+    csrc/conv/routines.cc
     csrc/matmul/float32/routines.cc
     csrc/matmul/rounded/routines.cc)
   target_compile_definitions(routines_${name} PRIVATE ABELE_TARGET=${name} ABELE_TARGET_${name})

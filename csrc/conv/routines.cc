@@ -1,0 +1,17 @@
+#include "conv/copies.h"
+#include "conv/correlation.h"
+#include "conv/dots.h"
+#include "simd/target.h"
+
+namespace abele {
+
+using namespace conv;
+
+template <>
+const Routines& compiled_routines<Routines, Target::kIsa>() {
+  static constexpr Routines routines = {Target::kLanes, stage, unstage, Correlator<Target>::run,
+                                        DotProducts<Target>::run};
+  return routines;
+}
+
+}  // namespace abele
