@@ -22,7 +22,8 @@ class Streamed {
       with_constant<kMaxQueries>(smaller(kMaxQueries, problem.group - first), [&](auto count) {
         const auto routine =
             problem.half_precision ? attend<count.value, uint16_t> : attend<count.value, float>;
-        routine(problem, queries + first * problem.depth, head, positions, partials + first);
+        routine(problem, queries + first * problem.depth, head, positions, problem.start + token,
+                partials + first);
       });
     }
   }
@@ -30,7 +31,7 @@ class Streamed {
  private:
   template <int kQueries, class Entry>
   static void attend(const Problem& problem, const float* queries, int64_t head, Range positions,
-                     Partial* partials) {
+                     int64_t last_position, Partial* partials) {
     const int64_t count = positions.end - positions.begin, depth = problem.depth;
     const Entry* keys = cache_row<Entry>(problem, problem.keys, head, positions.begin);
     const Entry* values = cache_row<Entry>(problem, problem.values, head, positions.begin);
@@ -42,10 +43,15 @@ class Streamed {
     }
     for (int q = 0; q < kQueries; ++q) exponentiate(weights[q], count, partials[q]);
 
+    // The positions that follow are likely to be this thread's next task.
+    const int64_t next_keys =
+        (positions.end > last_position ? problem.capacity - positions.begin : count) * depth;
     constexpr int kVectors = kQueries * 5 < V::kRegisters ? 4 : 2;
     for (int64_t d = 0; d < depth; d += kVectors * V::kLanes) {
       with_constant<kVectors>(smaller(kVectors, (depth - d) / V::kLanes), [&](auto vectors) {
-        weigh<kQueries, vectors.value>(weights, values, count, depth, d, partials);
+        weigh<kQueries, vectors.value>(weights, values, count, depth, d, partials, [&](int64_t entry) {
+          prefetch<kSecondLevel>(keys, (next_keys + entry) * sizeof(Entry));
+        });
       });
     }
   }
@@ -111,11 +117,12 @@ class Streamed {
   }
 
   // Sums kVectors of the values, from `d` on.
-  template <int kQueries, int kVectors, class Entry>
+  template <int kQueries, int kVectors, class Entry, class FetchAhead>
   static ABELE_INLINE void weigh(const Weights* weights, const Entry* values, int64_t count, int64_t depth,
-                                 int64_t d, Partial* partials) {
+                                 int64_t d, Partial* partials, const FetchAhead& fetch_ahead) {
     Floats sums[kQueries][kVectors] = {};
     for (int64_t position = 0; position < count; ++position) {
+      fetch_ahead(position * depth + d);
       ABELE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Floats entries = load_entries<V>(values + position * depth + d + v * V::kLanes);

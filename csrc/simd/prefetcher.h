@@ -18,20 +18,27 @@ class Prefetcher {
         runs_(runs),
         stride_(stride) {}
 
-  ABELE_INLINE void fetch(int64_t lines) {
-    for (; lines > 0 && runs_ > 0; --lines) {
-      prefetch(base_, next_);
-      if ((next_ += kCacheLine) >= run_end_) {
+  // Makes so many calls of `fetch` cover all the runs.
+  void spread_over(int64_t calls) {
+    lines_per_call_ = divide_up(runs_ * divide_up(run_bytes_, kCacheLine), calls);
+  }
+
+  ABELE_INLINE void fetch() {
+    int64_t next = next_;
+    for (int64_t lines = lines_per_call_; lines > 0 && runs_ > 0; --lines) {
+      prefetch<kSecondLevel>(base_, next);
+      if ((next += kCacheLine) >= run_end_) {
         run_end_ += stride_;
-        next_ = run_end_ - run_bytes_;
+        next = run_end_ - run_bytes_;
         --runs_;
       }
     }
+    next_ = next;
   }
 
  private:
   const void* base_;
-  int64_t next_, run_end_, run_bytes_, runs_, stride_;
+  int64_t next_, run_end_, run_bytes_, runs_, stride_, lines_per_call_ = 1;
 };
 
 }  // namespace

@@ -56,9 +56,13 @@ ABELE_INLINE void store(void* target, T value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
+constexpr int kFirstLevel = 3, kSecondLevel = 2;
+
 // The address may lie outside the array, which is why it is not computed as a pointer.
+template <int kCache = kFirstLevel>
 ABELE_INLINE void prefetch(const void* base, int64_t byte_offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + byte_offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + byte_offset), 0,
+                     kCache);
 }
 
 // For values below 2^31: only the signed conversion is a single instruction everywhere.

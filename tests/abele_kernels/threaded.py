@@ -24,6 +24,8 @@ def print_digests(function, cases):
 def int4_cases(transposed):
     layer, narrow = random_weights(1031, 70, 32), random_weights(70, 3, 32)
     cases = [(random_x(rows, layer, transposed), layer) for rows in (1, 3, 4, 9, 25)]
+    deep = random_weights(3111, 9, 64)
+    cases.append((random_x(2, deep, transposed), deep))
     cases.append((random_x(1003, narrow, transposed), narrow))
     cases.append((cases[0][0] * np.float32(1e-37), layer))
     cases.append((cases[1][0] * np.float32([[1], [np.inf], [1]]), layer))

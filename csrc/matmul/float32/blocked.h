@@ -4,6 +4,7 @@
 #pragma once
 
 #include "matmul/float32/unpack.h"
+#include "simd/prefetcher.h"
 
 namespace abele::matmul::float32 {
 namespace {
@@ -19,25 +20,36 @@ class Blocked {
  public:
   static void run(const Product& product, Range rows, Range columns) {
     if (product.transposed) {
-      multiply<Block<V, true>>(product, rows, columns);
+      multiply<Block<V, true>>(product, rows, {0, product.weights.columns}, columns);
     } else {
-      multiply<Block<V, false>>(product, rows, columns);
+      multiply<Block<V, false>>(product, rows, columns, {0, product.weights.rows});
     }
   }
 
  private:
+  // Blocks follow one another along the stored rows, and the next band of rows is fetched meanwhile.
   template <class B>
-  static __attribute__((noinline)) void multiply(const Product& product, Range rows, Range columns) {
+  static __attribute__((noinline)) void multiply(const Product& product, Range rows, Range stored_columns,
+                                                 Range stored_rows) {
+    const Weights& weights = product.weights;
+    const int64_t tiles = divide_up(rows.end - rows.begin, kTileRows);
+    const int64_t length = stored_columns.end - stored_columns.begin;
     B block;
-    for (int64_t column = columns.begin; column < columns.end; column += B::kWidth) {
-      const Range block_columns = {column, smaller(column + B::kWidth, columns.end)};
-      for (int64_t k = 0; k < product.depth; k += B::kDepth) {
-        const Range depth = {k, smaller(k + B::kDepth, product.depth)};
-        block.unpack(product.weights, depth, block_columns);
-        for (int64_t row = rows.begin, count; row < rows.end; row += count) {
-          count = smaller(kTileRows, rows.end - row);
+    for (int64_t first_row = stored_rows.begin; first_row < stored_rows.end; first_row += B::kStoredRows) {
+      const Range band = {first_row, smaller(first_row + B::kStoredRows, stored_rows.end)};
+      Prefetcher next_band(weights.codes,
+                           band.end * row_bytes(weights) + stored_columns.begin * weights.bits / 8,
+                           length * weights.bits / 8, B::kStoredRows, row_bytes(weights));
+      next_band.spread_over(divide_up(length, B::kStoredColumns) * tiles * (B::kWidth / B::kPanelWidth));
+      for (int64_t first = stored_columns.begin; first < stored_columns.end; first += B::kStoredColumns) {
+        const Range run = {first, smaller(first + B::kStoredColumns, stored_columns.end)};
+        const Range depth = product.transposed ? run : band, columns = product.transposed ? band : run;
+        block.unpack(weights, depth, columns);
+        // Tiles of equal height, because a short one would wait for its own sums.
+        for (int64_t row = rows.begin, left = tiles, count; left > 0; row += count, --left) {
+          count = divide_up(rows.end - row, left);
           with_constant<kTileRows>(count, [&](auto tile_rows) {
-            multiply_rows<tile_rows.value>(product, block, row, depth, block_columns);
+            multiply_rows<tile_rows.value>(product, block, row, depth, columns, next_band);
           });
         }
       }
@@ -46,7 +58,7 @@ class Blocked {
 
   template <int kRows, class B>
   static __attribute__((noinline)) void multiply_rows(const Product& product, const B& block, int64_t row,
-                                                      Range depth, Range columns) {
+                                                      Range depth, Range columns, Prefetcher& next_band) {
     // Rows of x that lie a power of two apart would evict one another from the cache.
     const int64_t steps = depth.end - depth.begin;
     alignas(Floats) float x[kRows][B::kDepth];
@@ -56,6 +68,7 @@ class Blocked {
 
     const int64_t y_stride = product.width;
     for (int64_t column = columns.begin; column < columns.end; column += B::kPanelWidth) {
+      next_band.fetch();
       const typename B::PanelRow* panel = block.panel((column - columns.begin) / B::kPanelWidth);
       float* y = product.y + row * y_stride + column;
       for (int m = 0; m < kRows; ++m) prefetch(y + m * y_stride, B::kPanelWidth * sizeof(float) - 1);

@@ -19,6 +19,8 @@ class Block {
   // The longer side lies along the stored rows, so that whole cache lines of codes are used.
   static constexpr int kWidth = kTransposed ? kTransposedBlockWidth : kUntransposedBlockWidth;
   static constexpr int kDepth = 16384 / kWidth;
+  static constexpr int kStoredRows = kTransposed ? kWidth : kDepth;
+  static constexpr int kStoredColumns = kTransposed ? kDepth : kWidth;
   static constexpr int kPanelVectors = 2;
   static constexpr int kPanelWidth = kPanelVectors * V::kLanes;
   using PanelRow = Floats[kPanelVectors];
@@ -56,7 +58,7 @@ class Block {
   template <bool kMixed>
   void unpack_along_rows(const Weights weights, Range rows, Range columns) {
     constexpr int kVectorWords = V::kLanes / kCodesPerWord;
-    constexpr int kRowsAhead = 16;
+    constexpr int kRowsAhead = 4;
     const Range groups = groups_of(weights, columns);
     const LaneGroups<V, 1, kWidth, kMixed> lane_groups(weights, columns);
     const int64_t words = (columns.end - columns.begin) / kCodesPerWord;
@@ -67,7 +69,6 @@ class Block {
       prefetch_parameters(weights, row + kRowsAhead, groups);
       const uint16_t* codes = codes_at(weights, row, columns.begin);
       prefetch(codes, kRowsAhead * row_bytes(weights));
-      prefetch(codes, kRowsAhead * row_bytes(weights) + words * 2 - 1);
 
       const auto unpack_vector = [&](int64_t vector, const uint16_t* source) {
         at(row - rows.begin, vector) =
@@ -96,9 +97,6 @@ class Block {
     Bits lanes[kDepth / kLaneCodes];
     for (int64_t byte = 0; byte < bytes; byte += 16) {
       load_columns<V>(codes + byte, stride, weights.rows - row, bytes - byte, lanes + byte / 4);
-    }
-    for (int r = 0; r < V::kLanes; ++r) {
-      for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(codes, r * stride + bytes + byte);
     }
 
     const Range groups = groups_of(weights, columns);

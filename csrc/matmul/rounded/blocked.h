@@ -102,17 +102,17 @@ class Blocked {
     const Weights& weights = product.weights;
     const int64_t panel_bytes = T::kWidth * row_bytes(weights);
     const int64_t tiles = divide_up(product.rows, T::kRows);
-    const int64_t lines_per_part = divide_up(T::kWidth * kDepth / 2 / kCacheLine, tiles);
     Panel<kDepth> panel;
     for (int64_t column = columns.begin; column < columns.end; column += T::kWidth) {
       Prefetcher next_codes(weights.codes, column * row_bytes(weights) + panel_bytes, panel_bytes);
+      next_codes.spread_over(tiles * (product.depth / kDepth));
       prefetch_parameters(weights, column + T::kWidth, {0, T::kWidth * weights.groups});
       for (int64_t k = 0; k < product.depth; k += kPanelDepth) {
         panel.unpack(weights, column, {k, smaller(k + kPanelDepth, product.depth)});
         for (int64_t row = 0; row < product.rows; row += T::kRows) {
           const auto* pieces = rounded + (row / V::kLanes * product.depth + k) / kDepth;
           with_constant<T::kRows>(smaller(T::kRows, product.rows - row), [&](auto used) {
-            multiply_tile<used.value>(product, pieces, panel, row, column, k > 0, next_codes, lines_per_part);
+            multiply_tile<used.value>(product, pieces, panel, row, column, k > 0, next_codes);
           });
         }
       }
@@ -122,15 +122,14 @@ class Blocked {
   template <int kRows, int kDepth>
   static __attribute__((noinline)) void multiply_tile(const Product& product, const Piece<V, kDepth>* piece,
                                                       const Panel<kDepth>& panel, int64_t row, int64_t column,
-                                                      bool add, Prefetcher& next_codes,
-                                                      int64_t lines_per_part) {
+                                                      bool add, Prefetcher& next_codes) {
     const int64_t lane = row % V::kLanes;
     float* y = product.y + row * product.width + column;
     for (int m = 0; m < kRows; ++m) prefetch(y + m * product.width, 0);
 
     Floats totals[kRows][T::kVectors] = {};
     for (const auto* part = panel.parts; part < panel.parts + panel.count; ++part, ++piece) {
-      next_codes.fetch(lines_per_part);
+      next_codes.fetch();
       T::template multiply<kRows, 0, 1>(
           piece, lane, part->codes, [&](int m, int v, Floats sums) __attribute__((always_inline)) {
             const Floats biased =

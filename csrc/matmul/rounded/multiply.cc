@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "matmul/rounded/routines.h"
 #include "scratch.h"
@@ -16,6 +17,11 @@ constexpr int64_t kMaxDotRows = 2;
 
 // Rows go through in passes whose rounded values stay near the processor. Each reads all the weights.
 constexpr int64_t kMaxRowsPerPass = 128;
+
+// With few rows, an untransposed product waits for memory, which is quickest to read in whole stored rows.
+// So threads share out slices of about this many, whose results are then added.
+constexpr int64_t kMaxSlicedRows = 8;
+constexpr int64_t kSliceDepth = 1024;
 
 // Rounding an activation takes as long as this many multiplications.
 constexpr double kRoundingCost = 16;
@@ -58,15 +64,38 @@ void multiply_transposed(const Product& product, const Routines& routines, const
   }
 }
 
+// As few strips as share out evenly: narrow ones waste lanes when rounding, and parts of cache lines.
+Split strips(const Product& product, int64_t tasks_per_strip, const Workers& workers) {
+  const int64_t count = workers.count() / std::gcd(tasks_per_strip, workers.count());
+  return {product.width, product.weights.group_size, tasks_per_strip >= workers.tasks() ? 1 : count};
+}
+
+void multiply_by_slices(const Product& product, const Routines& routines, const Workers& workers) {
+  const Split slices(product.depth, kBandRows, product.depth / kSliceDepth);
+  const Split columns = strips(product, slices.count(), workers);
+  const int64_t outputs = product.rows * product.width;
+  const Scratch scratch((slices.count() - 1) * outputs * sizeof(float));
+  const auto result_of = [&](int64_t slice) {
+    return slice == 0 ? product.y : scratch.as<float>() + (slice - 1) * outputs;
+  };
+  workers.for_each(slices.count() * columns.count(), [&](int64_t task) {
+    Product part = product;
+    part.y = result_of(task / columns.count());
+    routines.untransposed(part, slices[task / columns.count()], columns[task % columns.count()]);
+  });
+  for (int64_t slice = 1; slice < slices.count(); ++slice) {
+    std::transform(product.y, product.y + outputs, result_of(slice), product.y, std::plus());
+  }
+}
+
 void multiply_untransposed(const Product& product, const Routines& routines, const Workers& workers) {
+  if (product.rows <= kMaxSlicedRows) return multiply_by_slices(product, routines, workers);
   const int64_t passes = divide_up(product.rows, kMaxUntransposedRows);
-  // As few strips as share out evenly: narrow ones waste lanes when rounding, and parts of cache lines.
-  const Split columns(product.width, product.weights.group_size,
-                      passes >= workers.tasks() ? 1 : workers.count());
+  const Split columns = strips(product, passes, workers);
   workers.for_each(columns.count() * passes, [&](int64_t task) {
     const int64_t row = task % passes * kMaxUntransposedRows;
     const Range rows = {row, smaller(row + kMaxUntransposedRows, product.rows)};
-    routines.untransposed(some_rows(product, rows), columns[task / passes]);
+    routines.untransposed(some_rows(product, rows), {0, product.depth}, columns[task / passes]);
   });
 }
 

@@ -14,7 +14,8 @@ constexpr int kMaxGroupSize = 256;
 constexpr int64_t kDotAlignment = 4;
 constexpr int64_t kBlockedAlignment = 32;
 
-// The most rows that `untransposed` takes at once.
+// Untransposed, this many stored rows are rounded together, for at most so many rows of x at once.
+constexpr int kBandRows = 64;
 constexpr int64_t kMaxUntransposedRows = 32;
 
 // The products write the given columns of y, and nothing else. A row of x that is not finite gives a row
@@ -32,8 +33,8 @@ struct Routines {
   void (*round_rows)(const Product&, int64_t row, char* rounded);
   void (*blocked)(const Product&, const char* rounded, Range columns);
 
-  // `columns` are whole groups.
-  void (*untransposed)(const Product&, Range columns);
+  // Sums over `depth` only, which starts at a multiple of kBandRows. `columns` are whole groups.
+  void (*untransposed)(const Product&, Range depth, Range columns);
 };
 
 }  // namespace abele::matmul::rounded

@@ -62,7 +62,7 @@ struct Tile {
     }
     const uint32_t* words = pieces->words[0] + lane;
     constexpr int kRowStride = kPieceStep * sizeof *pieces / sizeof *words + kLaneStep;
-#pragma GCC unroll 4
+    ABELE_UNROLL
     for (int i = 0; i < kDepth / 4; ++i, words += V::kLanes) {
       ABELE_UNROLL
       for (int m = 0; m < kUsedRows; ++m) {
