@@ -74,8 +74,9 @@ class Profiled:
         op = self._origins[instruction].op
         # A loop is named after its body, and not the graph that wraps it.
         names = [(g.called_graphs[0] if g._is_loop_wrapper else g).name for g in op.graphs]
+        subject = ", ".join(names or [t.id for t in op.outputs[:1]])
         return {
-            "name": f"{op.primitive.name} {', '.join(names or [t.id for t in op.outputs[:1]])} at {op.source}",
+            "name": f"{op.primitive.name} {subject} at {op.source}",
             "cat": "op",
             "args": {
                 "op": repr(op),

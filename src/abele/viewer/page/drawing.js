@@ -16,11 +16,12 @@ function opLines(op) {
 // A value is drawn beside each op that uses it, since edges across the whole picture would bury it.
 function valueBoxes(tensors, noun) {
   if (tensors.length > MOST_VALUES) return [[counted(tensors.length, noun)]];
+  if (tensors.length > 1) return [tensors.map((tensor) => tensor.name)];
   return tensors.map((tensor) => [tensor.name, tensor.type]);
 }
 
 function layOut(ops) {
-  const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 18, ranksep: 26, marginx: 16, marginy: 16 });
+  const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 18, ranksep: 20, marginx: 16, marginy: 16 });
   layout.setDefaultEdgeLabel(() => ({}));
   const add = (lines, op) => {
     const name = op ? `op${op.id}` : `value${layout.nodeCount()}`;
@@ -29,14 +30,17 @@ function layOut(ops) {
     layout.setNode(name, { lines, op, width, height: 10 + LINE_HEIGHT * lines.length });
     return name;
   };
-  const shown = new Set(ops);
+  const shown = new Map(ops.map((op, position) => [op, position]));
   for (const op of ops) add(opLines(op), op);
   for (const op of ops) {
     const name = `op${op.id}`;
     const inputs = [...new Set(op.inputs)];
     const given = inputs.filter((tensor) => !shown.has(tensor.producer));
     const leaving = op.outputs.filter((t) => t.isOutput || t.users.some((user) => !shown.has(user)));
-    for (const tensor of inputs) if (shown.has(tensor.producer)) layout.setEdge(`op${tensor.producer.id}`, name);
+    // Connected ops get a row each, in the order that they run. In fewer rows, layers drift sideways.
+    for (const { producer } of inputs.filter((tensor) => shown.has(tensor.producer))) {
+      layout.setEdge(`op${producer.id}`, name, { minlen: Math.max(1, shown.get(op) - shown.get(producer)) });
+    }
     for (const lines of valueBoxes(given, "input")) layout.setEdge(add(lines), name);
     for (const lines of valueBoxes(leaving, "output")) layout.setEdge(name, add(lines));
   }
