@@ -1,16 +1,33 @@
-"""What a program asks about the launcher. There is none: one process drives every replica."""
+"""What a program asks about the launcher, `abele run`. Without it there is one instance with one replica."""
+
+from popxl import _launch
 
 
 def isPopdistEnvSet() -> bool:
-    """Whether a launcher started this process as one of several instances."""
-    return False
+    """Whether the launcher started this process."""
+    return _launch.is_launched()
 
 
 def getNumInstances() -> int:
     """The number of processes that share the replicas."""
-    return 1
+    return _launch.Launch.current().instances
 
 
 def getInstanceIndex() -> int:
     """This process's number among them."""
-    return 0
+    return _launch.Launch.current().instance
+
+
+def getNumTotalReplicas() -> int:
+    """The number of replicas that `Ir("popdist")` starts with, over all instances."""
+    return _launch.Launch.current().replicas
+
+
+def getNumLocalReplicas() -> int:
+    """How many of them this process drives."""
+    return getNumTotalReplicas() // getNumInstances()
+
+
+def getReplicaIndexOffset() -> int:
+    """The number of the first of those."""
+    return getInstanceIndex() * getNumLocalReplicas()

@@ -1,4 +1,4 @@
-"""The device that a program names. Whatever it says, the program runs on JAX's default device."""
+"""The device that a program names. Whatever it says, the program runs on JAX's devices."""
 
 import enum
 import re

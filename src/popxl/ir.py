@@ -12,6 +12,7 @@ from popxl._ir.editing import remove_graph
 from popxl._ir.graph import Graph
 from popxl._ir.options import SessionOptions
 from popxl._ir.slots import InputData, OutputData, Slot
+from popxl._launch import Launch
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 
@@ -21,7 +22,8 @@ _ir_ids = count()
 class Ir:
     """A main graph and the graphs that it calls, run on `replication` replicas in step.
 
-    With `"popdist"` the launcher decides the number of replicas; without a launcher there is one.
+    With `"popdist"` the replicas are shared among the instances that `abele run` started. It also says
+    how many there are, unless `replication_factor` is then set. Without a launcher there is one.
     """
 
     def __init__(self, replication: int | Literal["popdist"] = 1) -> None:
@@ -36,7 +38,8 @@ class Ir:
         self._left_out: set[Graph] = set()
         self._main_graph = Graph._create(self, "")
         self.num_host_transfers = 1
-        self.replication_factor = 1 if replication == "popdist" else replication
+        self._instances = Launch.current().instances if replication == "popdist" else 1
+        self.replication_factor = Launch.current().replicas if replication == "popdist" else replication
 
     @property
     def id(self) -> int:
@@ -72,8 +75,15 @@ class Ir:
             raise RuntimeError("The replication factor cannot change once a Session has been made.")
         if isinstance(replicas, str) or replicas < 1:
             raise ValueError(f"The replication factor must be at least 1, not {replicas!r}.")
-        self._options.replicatedGraphCount = int(replicas)
-        self._options.enableReplicatedGraphs = replicas > 1
+        local, spare = divmod(int(replicas), self._instances)
+        if spare:
+            raise ValueError(f"{replicas} replicas cannot be shared equally by {self._instances} instances.")
+        self._options.replicatedGraphCount = local
+        self._options.enableReplicatedGraphs = local > 1
+        if self._instances > 1:
+            self._options.enableDistributedReplicatedGraphs = True
+            self._options.globalReplicationFactor = int(replicas)
+            self._options.globalReplicaOffset = Launch.current().instance * local
 
     @property
     def instance_replication_factor(self) -> int:

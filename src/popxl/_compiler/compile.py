@@ -35,10 +35,14 @@ def compiler_options(program: Program) -> dict[str, Any]:
 
 
 def compile_program(program: Program, device: DeviceInfo) -> Executable:
-    """`program`, ready to run on JAX's default device. A hit in the cache neither traces nor compiles."""
+    """`program`, ready to run on its devices. A hit in the cache neither traces nor compiles."""
     options = program.ir._options
     # A checked program holds the ids of its ops, which the cache's key leaves out.
-    if program.check_finite or not (options.enableEngineCaching and options.cachePath and device.is_hardware) or program.spread.devices:
+    if (
+        program.check_finite
+        or not (options.enableEngineCaching and options.cachePath and device.is_hardware)
+        or program.spread.devices
+    ):
         return compile_afresh(program)
 
     lower = functools.cache(lambda: _lower(program))

@@ -113,7 +113,9 @@ class Program:
         with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
             return jax.jit(function, donate_argnums=0, keep_unused=True).lower(*arguments, run_number)
 
-    def _run_one_device(self, run_lanes: Callable[..., Any], *arguments: Any) -> tuple[Arrays, Arrays, jax.Array]:
+    def _run_one_device(
+        self, run_lanes: Callable[..., Any], *arguments: Any
+    ) -> tuple[Arrays, Arrays, jax.Array]:
         updated, outputs, counts = run_lanes(*arguments)
         # Every instance learns of every fault, so that all raise together.
         return updated, outputs, Replicas(self.spread).joined(counts)

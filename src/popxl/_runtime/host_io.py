@@ -100,7 +100,9 @@ class HostIo:
     def to_host(self, results: list[jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
         """New arrays of a run's results."""
         return {
-            stream: np.array(self._local(result)).reshape(self.host_shape(stream.shape)).view(stream.dtype.as_numpy())
+            stream: np.array(self._local(result))
+            .reshape(self.host_shape(stream.shape))
+            .view(stream.dtype.as_numpy())
             for stream, result in zip(self.outputs, results, strict=True)
         }
 

@@ -1,6 +1,7 @@
 """How a variable's host copy is spread over the replicas, and gathered again."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,10 +14,10 @@ def _rows(variable: Variable) -> np.ndarray:
     return np.asarray(variable._data).view(variable.dtype.on_device).reshape(groups, variable.nelms)
 
 
-def _assignment(variable: Variable, replicas: int) -> list[int]:
+def _groups_of(variable: Variable, replicas: Sequence[int]) -> list[int]:
     # A grouping of one group still applies if the replication factor was changed after it was made.
     grouping = variable.replica_grouping
-    return grouping.assignment[:replicas] if grouping.num_groups > 1 else [0] * replicas
+    return [grouping._assignment[r] for r in replicas] if grouping.num_groups > 1 else [0] * len(replicas)
 
 
 def _shard_count(variable: Variable, length: int) -> int:
@@ -27,40 +28,65 @@ def _shard_count(variable: Variable, length: int) -> int:
     return variable._remote.buffer._shards or next(enough, group_size)
 
 
-def spread(variable: Variable, destination: np.ndarray) -> None:
-    """Fill `destination[r]` with what replica `r` holds of the variable.
+def in_place(variable: Variable, replicas: Sequence[int]) -> np.ndarray | None:
+    """A flat row for each of `replicas`, if the host copy has them side by side already."""
+    if variable._remote is not None:
+        return None
+    groups = _groups_of(variable, replicas)
+    first, end = groups[0], groups[0] + len(groups)
+    return _rows(variable)[first:end] if groups == list(range(first, end)) else None
+
+
+def spread(variable: Variable, destination: np.ndarray, replicas: Sequence[int]) -> None:
+    """Fill `destination[i]` with what `replicas[i]` holds of the variable.
 
     Where the sizes differ, the leading elements are transferred and the rest left as they are.
     """
     rows, length = _rows(variable), math.prod(destination.shape[1:])
-    starts = [0] * len(destination)
+    starts = [0] * len(replicas)
     if variable._is_sharded:
-        shards = _shard_count(variable, length)
-        starts = [rank % shards * length for rank in variable.replica_grouping.const_rg._ranks]
-    for replica, group in enumerate(_assignment(variable, len(destination))):
-        piece = rows[group, starts[replica] : starts[replica] + length]
-        destination[replica, ...].reshape(length)[: len(piece)] = piece
+        shards, ranks = _shard_count(variable, length), variable.replica_grouping.const_rg._ranks
+        starts = [ranks[replica] % shards * length for replica in replicas]
+    for lane, (group, start) in enumerate(zip(_groups_of(variable, replicas), starts, strict=True)):
+        piece = rows[group, start : start + length]
+        destination[lane, ...].reshape(length)[: len(piece)] = piece
 
 
-def gather(variable: Variable, source: np.ndarray) -> None:
-    """Overwrite the host copy with what the first replica of each group holds, given `source[r]`."""
-    flat = source.reshape(len(source), math.prod(source.shape[1:]))
-    grouping = variable.replica_grouping
+def _holders(variable: Variable, readers: Sequence[int], length: int) -> list[list[int]]:
+    """For each of `readers`, the replicas whose pieces of `length` elements make up its value."""
+    if not variable._is_sharded:
+        return [[replica] for replica in readers]
+    grouping, shards = variable.replica_grouping.const_rg, _shard_count(variable, length)
+    return [grouping._groups[grouping._assignment[replica]][:shards] for replica in readers]
 
-    def read_into(row: np.ndarray, replica: int) -> None:
-        value = flat[replica]
-        if variable._is_sharded:
-            members = grouping.const_rg._groups[grouping.const_rg._assignment[replica]]
-            value = flat[members[: _shard_count(variable, flat.shape[1])]].reshape(-1)
-        row[: len(value)] = value[: len(row)]
 
-    for row, members in zip(_rows(variable), grouping._groups, strict=True):
-        read_into(row, members[0])
+def _readers(variable: Variable) -> Sequence[int]:
     if _reads_each_replica(variable):
-        everyone = _rows(variable)[_assignment(variable, len(source))]
-        for replica, row in enumerate(everyone):
-            read_into(row, replica)
-        variable._fetched_replicas = everyone
+        return range(variable.ir.replication_factor)
+    return [members[0] for members in variable.replica_grouping._groups]
+
+
+def replicas_read(variable: Variable, length: int) -> list[int]:
+    """The replicas that `gather` looks at, if each holds `length` elements."""
+    return sorted(
+        {replica for holders in _holders(variable, _readers(variable), length) for replica in holders}
+    )
+
+
+def gather(variable: Variable, held: Mapping[int, np.ndarray]) -> None:
+    """Overwrite the host copy with what the first replica of each group holds, given `held[replica]`."""
+    length = next(iter(held.values())).size
+
+    def read_into(rows: np.ndarray, readers: Sequence[int]) -> None:
+        for row, holders in zip(rows, _holders(variable, readers, length), strict=True):
+            for position, replica in enumerate(holders):
+                piece = row[position * length : (position + 1) * length]
+                piece[:] = held[replica].reshape(-1)[: len(piece)]
+
+    read_into(_rows(variable), [members[0] for members in variable.replica_grouping._groups])
+    if _reads_each_replica(variable):
+        variable._fetched_replicas = _rows(variable)[_groups_of(variable, _readers(variable))]
+        read_into(variable._fetched_replicas, _readers(variable))
 
 
 def _reads_each_replica(variable: Variable) -> bool:
@@ -73,5 +99,5 @@ def read_back(variable: Variable) -> np.ndarray:
         return variable._data if variable.replica_grouping.is_const else variable._data.copy()
     everyone = variable._fetched_replicas
     if everyone is None:
-        everyone = _rows(variable)[_assignment(variable, variable.ir.replication_factor)]
+        everyone = _rows(variable)[_groups_of(variable, _readers(variable))]
     return everyone.reshape(len(everyone), *variable.shape).view(variable.dtype.as_numpy()).copy()

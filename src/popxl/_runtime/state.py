@@ -1,4 +1,7 @@
-"""The variables and remote buffers of an attached session, on the device."""
+"""The variables and remote buffers of an attached session, on the devices."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,15 +11,17 @@ from popxl._host_data import aligned_zeros
 from popxl._ir.slots import ConstantData, RemoteData
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
-from popxl._runtime import layout
+from popxl._runtime import instances, layout, shards
 from popxl.errors import popart_exception
+
+Key = Tensor | RemoteData | ConstantData
 
 
 class DeviceState:
     """The arrays for the `updated` and `fixed` arguments of a program; empty until the first upload."""
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._spread = program, program.spread
         self.updated: list[jax.Array] = []
         self.fixed: list[jax.Array] = []
         self.is_loaded = False
@@ -32,56 +37,92 @@ class DeviceState:
     def upload(self) -> None:
         """Overwrite the device's copy of every variable. Other entries of remote buffers are kept."""
         program = self._program
-        previous = dict(zip(program.updated, self.updated, strict=False))
+        previous = {
+            key: array
+            for key, array in zip(program.updated, self.updated, strict=False)
+            if isinstance(key, RemoteData)
+        }
         self.release()
         with jax.enable_x64(program.needs_64_bits):
-            # On the CPU, what is never modified shares memory with the host copy. The rest is given
-            # to XLA to overwrite, so XLA must own it.
-            self.fixed = [jax.device_put(self._initial(key)) for key in program.fixed]
-            self.updated = [_owned(self._initial(key, previous.pop(key, None))) for key in program.updated]
+            self.fixed = [self._fixed(key) for key in program.fixed]
+            self.updated = [self._owned(key, previous.pop(key, None)) for key in program.updated]  # type: ignore[arg-type]
         self.is_loaded = True
 
     def fetch(self) -> None:
         """Overwrite the host copy of every variable that the program can have changed."""
         for key, array in zip(self._program.updated, self.updated, strict=self.is_loaded):
-            replicas = self._by_replica(np.asarray(array))
             if isinstance(key, Tensor):
-                layout.gather(self._program.residents[key], replicas)
-            else:
-                for variable, offset in self._remote.get(key, ()):
-                    layout.gather(variable, replicas[:, offset])
+                self._fetch(self._program.residents[key], self._by_replica(array))
+            elif key in self._remote:
+                held = self._by_replica(array)
+                for variable, offset in self._remote[key]:
+                    self._fetch(variable, {replica: entries[offset] for replica, entries in held.items()})
 
     def release(self) -> None:
         """Free the device's memory."""
         self.updated, self.fixed, self.is_loaded = [], [], False
 
-    def _by_replica(self, array: np.ndarray) -> np.ndarray:
-        return array if self._program.replicas > 1 else array[None]
+    def _fetch(self, variable: Variable, held: dict[int, np.ndarray]) -> None:
+        if self._spread.instances > 1:
+            example = held[self._spread.local.start]
+            wanted = layout.replicas_read(variable, example.size)
+            rows = np.zeros((len(wanted), *example.shape), example.dtype)
+            for row, replica in enumerate(wanted):
+                rows[row] = held.get(replica, rows[row])
+            instances.merge(rows)
+            held = dict(zip(wanted, rows, strict=True))
+        layout.gather(variable, held)
 
-    def _initial(
-        self, key: Tensor | RemoteData | ConstantData, previous: jax.Array | None = None
-    ) -> np.ndarray:
+    def _with_lanes(self, part: np.ndarray) -> np.ndarray:
+        return part if self._spread.count > 1 else part[None]
+
+    def _by_replica(self, array: jax.Array) -> dict[int, np.ndarray]:
+        lanes = (lane for part in shards.parts_of(self._spread, array) for lane in self._with_lanes(part))
+        return dict(zip(self._spread.local, lanes, strict=False))
+
+    def _fixed(self, key: Key) -> jax.Array:
+        """On the CPU, what is never modified shares memory with the host copy."""
+        lanes = self._spread.local_lanes
+        if key in self._program.shared:
+            value = self._initial(key, [0])
+            return shards.joined(self._spread, None, [jax.device_put(value, device) for device in lanes])
+        parts = [jax.device_put(self._initial(key, replicas), device) for device, replicas in lanes.items()]
+        return shards.joined(self._spread, 0, parts)
+
+    def _owned(self, key: Key, previous: jax.Array | None) -> jax.Array:
+        """What XLA overwrites, it must own. The copy ends before anything can write to the host's again."""
+        kept = iter(() if previous is None else shards.parts_of(self._spread, previous))
+        parts = [
+            jax.device_put(
+                self._initial(key, replicas, next(kept, None)), self._place(key, device), may_alias=False
+            ).block_until_ready()
+            for device, replicas in self._spread.local_lanes.items()
+        ]
+        return shards.joined(self._spread, 0, parts)
+
+    def _place(self, key: Key, device: Any) -> Any:
+        return device
+
+    def _initial(self, key: Key, replicas: Sequence[int], previous: np.ndarray | None = None) -> np.ndarray:
+        """The part of an argument that is on the device whose lanes hold `replicas`."""
         program = self._program
-        wanted = program.array_type(key)
+        whole = program.array_type(key)
+        has_lanes = self._spread.count > 1 and key not in program.shared
+        shape = (len(replicas), *whole.shape[1:]) if has_lanes else whole.shape
         if isinstance(key, ConstantData):
-            return key.constant._data.view(wanted.dtype)
+            return key.constant._data.view(whole.dtype)
+        if (
+            isinstance(key, Tensor)
+            and (rows := layout.in_place(program.residents[key], replicas)) is not None
+        ):
+            return rows.reshape(shape)
+        array = aligned_zeros(shape, whole.dtype)
+        lanes = array if has_lanes else array[None]
         if isinstance(key, Tensor):
-            variable = program.residents[key]
-            if variable._data.shape == wanted.shape and variable._remote is None:
-                return np.asarray(variable._data).view(wanted.dtype)
-        array = aligned_zeros(wanted.shape, wanted.dtype)
-        if isinstance(key, Tensor):
-            layout.spread(
-                program.residents[key], array[None] if key in program.shared else self._by_replica(array)
-            )
+            layout.spread(program.residents[key], lanes, replicas)
             return array
         if previous is not None:
             array[...] = previous
         for variable, offset in self._remote.get(key, ()):
-            layout.spread(variable, self._by_replica(array)[:, offset])
+            layout.spread(variable, lanes[:, offset], replicas)
         return array
-
-
-def _owned(array: np.ndarray) -> jax.Array:
-    # The copy must be complete before anything can write to the host array again.
-    return jax.device_put(array, may_alias=False).block_until_ready()

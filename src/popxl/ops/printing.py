@@ -86,7 +86,7 @@ def _print(scope: Scope, op: Op, x: jax.Array) -> jax.Array:
             jax.ShapeDtypeStruct((), np.int32),
             scope.state[Prints()],
             scope.replicas.everyone(x),
-            scope.replicas.everyone(active),
+            scope.replicas.everyone(active) & scope.replicas.reported(),
         )
     return x
 

@@ -12,7 +12,7 @@ from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import UndefinedValue, popart_exception
 from popxl.ops._rules import required_tensor
-from popxl.ops.collectives.collectives import _REDUCTIONS, CollectiveOps, to_collective_op
+from popxl.ops.collectives.collectives import CollectiveOps, reduce_members, to_collective_op
 from popxl.ops.copies import init
 
 
@@ -23,7 +23,9 @@ def _infer(*ts: Tensor, **_: object) -> list[TensorSpec]:
 
 
 def _lower(*xs: jax.Array, op: str, reduces: bool, reduces_gradients: bool) -> Sequence[jax.Array]:
-    return [_REDUCTIONS[op](jnp.stack(xs), axis=0)] * len(xs) if reduces else xs
+    if not reduces:
+        return xs
+    return [reduce_members(op, len(xs), lambda x, reduce: reduce(x, axis=0), jnp.stack(xs))] * len(xs)
 
 
 def _grad(op: GradOp, *dys: Tensor | None) -> Sequence[Tensor | None]:

@@ -4,7 +4,9 @@ A tensor is sharded in consecutive chunks of its flat data, padded with zeros at
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Literal, get_args
 
@@ -21,15 +23,20 @@ from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 from popxl.ops._rules import like_input, required_tensor
-from popxl.ops.collectives.collectives import _REDUCTIONS, CollectiveOps, to_collective_op
+from popxl.ops.collectives.collectives import CollectiveOps, reduce_members, to_collective_op
 from popxl.ops.shapes import RESHAPE, transpose
 from popxl.replica_grouping import ReplicaGrouping
 
 OutputShape = Literal["new_axis", "concat", "meta_shape", "auto"]
 
 
+def _reduced(collective: Callable[..., jax.Array], op: Op, x: jax.Array) -> jax.Array:
+    group = op.attrs["group"]
+    return reduce_members(op.attrs["op"], group.group_size, partial(collective, group=group), x)
+
+
 def _all_reduce(scope: Scope, op: Op, x: jax.Array) -> jax.Array:
-    return scope.replicas.all_reduce(x, op.attrs["group"], _REDUCTIONS[op.attrs["op"]])
+    return _reduced(scope.replicas.all_reduce, op, x)
 
 
 def _all_gather(scope: Scope, op: Op, x: jax.Array) -> jax.Array:
@@ -49,7 +56,7 @@ def _chunks(x: jax.Array, op: Op) -> jax.Array:
 
 
 def _reduce_scatter(scope: Scope, op: Op, x: jax.Array) -> jax.Array:
-    return scope.replicas.reduce_scatter(_chunks(x, op), op.attrs["group"], _REDUCTIONS[op.attrs["op"]])
+    return _reduced(scope.replicas.reduce_scatter, op, _chunks(x, op))
 
 
 def _own_chunk(scope: Scope, op: Op, x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from popxl.ops.reductions import average
+from popxl.ops.arithmetic import divide
 
 __all__ = ["CollectiveOperator", "CollectiveOps", "CommGroup", "CommGroupType", "to_collective_op"]
 
@@ -35,15 +35,21 @@ def to_collective_op(op: CollectiveOps) -> CollectiveOperator:
     return CollectiveOperator(op)
 
 
+def reduce_members(op: str, count: int, collective: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    """The operator `op` over `count` members, from `collective(x, reduce=...)`, which associates."""
+    total = collective(x * x if op == "square_add" else x, reduce=_REDUCTIONS[op])
+    return divide(total, jnp.asarray(count, total.dtype)) if op == "mean" else total
+
+
 _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "add": jnp.sum,
-    "mean": average,
+    "mean": jnp.sum,
     "mul": jnp.prod,
     "min": jnp.min,
     "max": jnp.max,
     "and": jnp.all,
     "or": jnp.any,
-    "square_add": lambda x, axis: jnp.sum(x * x, axis),
+    "square_add": jnp.sum,
 }
 
 
