@@ -10,6 +10,7 @@ from abele.cli.finetune import finetune
 from abele.cli.generate import generate
 from abele.cli.inspect import inspect
 from abele.cli.quantize import quantize
+from abele.cli.run import run
 from abele.errors import AbeleError
 
 app = typer.Typer(
@@ -20,6 +21,8 @@ app = typer.Typer(
 )
 for verb in (generate, quantize, evaluate, finetune, inspect, devices):
     app.command()(verb)
+# What follows the script is its own, even if it looks like one of our options.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 
 
 def main() -> None:

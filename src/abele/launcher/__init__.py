@@ -1,0 +1,1 @@
+"""Running one script as several instances, on this machine or on many."""

@@ -1,0 +1,49 @@
+"""Making this process one of a job's, in JAX's distributed runtime."""
+
+import os
+import socket
+
+import jax
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+from jax.extend.backend import register_backend_factory
+
+from abele.launcher.job import host_and_port
+from popxl._launch import Launch
+from popxl._runtime import instances
+
+# After this long without a sign of one instance, JAX ends the others.
+SILENCE_SECONDS = 15
+
+
+def join(launch: Launch, coordinator: str, gpu: int | None) -> None:
+    """Return once every instance has joined. It listens only at its address on the coordinator's network."""
+    host, port = host_and_port(coordinator)
+    # Otherwise gRPC would go through a web proxy that the environment names.
+    os.environ["no_grpc_proxy"] = host  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
+    # That service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    address = _own_address(host, port)
+    jax.distributed.initialize(
+        coordinator,
+        launch.instances,
+        launch.instance,
+        gpu,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=SILENCE_SECONDS,
+        coordinator_bind_address=coordinator,
+    )
+    # JAX has no setting for this: it lets gloo listen wherever the machine's name resolves to.
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo), priority=0, fail_quietly=False)
+    # gloo gives up if its first use comes much later in one instance than in another.
+    instances.meet(f"start with {launch.replicas} replicas")
+
+
+def _own_address(host: str, port: int) -> str:
+    family, kind, _, _, destination = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        # This only looks up the route, and sends nothing.
+        probe.connect(destination)
+        return probe.getsockname()[0]
