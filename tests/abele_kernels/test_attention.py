@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from jax import lax
+from jax import P, lax
 
 from abele_kernels import _native, cached_attention
 from tests.abele_kernels.attention_reference import assert_is_attention, attention, random_operands
@@ -71,6 +71,13 @@ def test_vmap(kernel, axes):
     outputs = jax.vmap(cached_attention, axes)(*(value if axis == 0 else value[0] for value, axis in batched))
     for index, output in enumerate(outputs):
         assert_is_attention(output, *(value[index if axis == 0 else 0] for value, axis in batched))
+
+
+def test_shard_map_over_heads(kernel):
+    operands = random_operands(2, 5, 4, 2, 16)
+    mesh, heads = jax.sharding.Mesh(jax.devices()[:1], "heads"), P(None, "heads")
+    sharded = jax.shard_map(cached_attention, mesh=mesh, in_specs=(heads,) * 3 + (P(),) * 2, out_specs=heads)
+    assert_is_attention(jax.jit(sharded)(*operands), *operands)
 
 
 def test_a_cache_that_is_updated_in_a_loop_is_not_copied(native_kernel):
