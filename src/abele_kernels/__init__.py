@@ -1,13 +1,18 @@
 """Abele's kernels as JAX functions: native code on a CPU, Pallas on a GPU, and plain JAX elsewhere."""
 
 from abele_kernels._attention import cached_attention
+from abele_kernels._convolution import ConvGeometry, conv_data_gradient, conv_weight_gradient, convolve
 from abele_kernels._int4 import int4_decompress, int4_matmul
 from abele_kernels._int8 import int8_decompress, int8_matmul
 from abele_kernels._selection import available_kernels, kernel_name
 
 __all__ = [
+    "ConvGeometry",
     "available_kernels",
     "cached_attention",
+    "conv_data_gradient",
+    "conv_weight_gradient",
+    "convolve",
     "int4_decompress",
     "int4_matmul",
     "int8_decompress",

@@ -63,7 +63,9 @@ def conv_weight_gradient(x: Array, dy: Array, kernel: Shape, geometry: ConvGeome
 def _check_shapes(x: Shape, weight: Shape, y: Shape, geometry: ConvGeometry) -> None:
     stride, dilation, before, groups = geometry
     if not len(stride) == len(dilation) == len(before) or min((*stride, *dilation, groups)) < 1:
-        raise ValueError(f"{geometry} must have positive groups, and a positive stride and dilation per axis.")
+        raise ValueError(
+            f"{geometry} must have positive groups, and a positive stride and dilation per axis."
+        )
     fits = len(x) == len(weight) == len(y) == 2 + len(stride)
     if not fits or y[:2] != (x[0], weight[0]) or x[1] != groups * weight[1] or weight[0] % groups:
         raise ValueError(
@@ -132,7 +134,13 @@ def _plain_weight(x: jax.Array, dy: jax.Array, shape: Shape, geometry: ConvGeome
     axes = lax.ConvDimensionNumbers(swapped, swapped, swapped)
     ones = (1,) * len(stride)
     return _correlate(
-        x, dy, shape, ConvGeometry(dilation, stride, before), ones, dimension_numbers=axes, batch_group_count=groups
+        x,
+        dy,
+        shape,
+        ConvGeometry(dilation, stride, before),
+        ones,
+        dimension_numbers=axes,
+        batch_group_count=groups,
     )
 
 

@@ -57,7 +57,7 @@ def dispatch(
     kernel: str,
     *,
     pallas: Callable[..., jax.Array] | None = None,
-    **options: bool,
+    **options: Any,
 ) -> jax.Array:
     """Calls the native `handler` with `options` on a CPU, `pallas` on a GPU, and otherwise `plain`."""
     if kernel == PLAIN_JAX:

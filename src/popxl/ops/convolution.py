@@ -5,22 +5,20 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from popxl._ir.gradients import GradOp, vjp
+from abele_kernels import ConvGeometry, conv_data_gradient, conv_weight_gradient, convolve
+from popxl import dtypes
+from popxl._compiler.scope import widened
+from popxl._ir.gradients import GradOp
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import required_tensor
+from popxl.ops._rules import memory_hint, required_tensor
 from popxl.ops._windows import PadType, Window, Windows, check_fits, filled, output_extents, windows
 
 __all__ = ["PadType", "conv", "conv_transpose"]
-
-# Each tap of a depthwise kernel is unrolled, so larger ones would take long to compile.
-_MOST_UNROLLED_TAPS = 49
 
 
 def _conv_spec(t: Tensor, weight: Tensor, sliding: Windows, groups: int) -> TensorSpec:
@@ -32,30 +30,14 @@ def _conv_spec(t: Tensor, weight: Tensor, sliding: Windows, groups: int) -> Tens
     return TensorSpec((t.shape[0], weight.shape[0], *output_extents(t.shape, sliding)), t.dtype)
 
 
-def _depthwise(x: jax.Array, weight: jax.Array, sliding: Windows) -> jax.Array:
-    """A sum of shifted copies, which on the CPU is far faster than XLA's convolution of single channels."""
-    padding = [(0, 0, 0)] * 2 + [(window.before, window.after, 0) for window in sliding]
-    padded = lax.pad(x, jnp.zeros((), x.dtype), padding)[:, :, None]
-    terms = []
-    for tap in np.ndindex(weight.shape[2:]):
-        shifted = padded[(..., *map(Window.tap, sliding, tap, x.shape[2:]))]
-        terms.append(shifted * weight[(..., *tap)].reshape(x.shape[1], -1, *[1] * len(tap)))
-    return sum(terms[1:], terms[0]).reshape(len(x), len(weight), *output_extents(x.shape, sliding))
+def _geometry(sliding: Windows, groups: int) -> ConvGeometry:
+    _, stride, dilation, before, _ = zip(*sliding, strict=True)
+    return ConvGeometry(stride, dilation, before, groups)
 
 
-def _correlate(
-    x: jax.Array, weight: jax.Array, sliding: Windows, groups: int, spacing: Shape | None = None
-) -> jax.Array:
-    return lax.conv_general_dilated(
-        x,
-        weight,
-        [window.stride for window in sliding],
-        [(window.before, window.after) for window in sliding],
-        lhs_dilation=spacing,
-        rhs_dilation=[window.dilation for window in sliding],
-        feature_group_count=groups,
-        precision=lax.Precision.HIGHEST,
-    )
+def _alike(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # The kernels widen a pair of float16 operands themselves, a tile at a time.
+    return (first, second) if first.dtype == second.dtype else (widened(first), widened(second))
 
 
 def _check_divides(channels: int, groups: int) -> None:
@@ -66,15 +48,42 @@ def _check_divides(channels: int, groups: int) -> None:
 def _conv(x: jax.Array, weight: jax.Array, sliding: Windows, groups: int) -> jax.Array:
     check_fits(x.shape, sliding)
     _check_divides(len(weight), groups)
-    is_depthwise = groups > 1 and weight.shape[1] == 1
-    if is_depthwise and math.prod(weight.shape[2:]) <= _MOST_UNROLLED_TAPS and jax.default_backend() == "cpu":
-        return _depthwise(x, weight, sliding)
-    return _correlate(x, weight, sliding, groups)
+    return convolve(*_alike(x, weight), output_extents(x.shape, sliding), _geometry(sliding, groups))
 
 
-def _conv_grad(op: GradOp, dy: Tensor) -> list[Tensor | None]:
-    # Two ops, so that each gradient saves only the other operand.
-    return [vjp(op, [dy], [index], reads=[1 - index])[index] for index in (0, 1)]
+def _data_grad(
+    dy: jax.Array, weight: jax.Array, sliding: Windows, groups: int, like: TensorSpec
+) -> jax.Array:
+    return conv_data_gradient(*_alike(dy, weight), like.shape[2:], _geometry(sliding, groups))
+
+
+def _weight_grad(x: jax.Array, dy: jax.Array, sliding: Windows, groups: int, like: TensorSpec) -> jax.Array:
+    operands = _alike(x, dy) if like.dtype is dtypes.float16 else (widened(x), widened(dy))
+    return conv_weight_gradient(*operands, like.shape[2:], _geometry(sliding, groups))
+
+
+def _settings(op: GradOp) -> dict[str, Any]:
+    return {"sliding": op.attrs["sliding"], "groups": op.attrs["groups"], "hints": op.forward.hints}
+
+
+# Each of these three ops is linear in either operand, and its gradients are the other two.
+def _grad_of_conv(op: GradOp, dy: Tensor) -> list[Tensor]:
+    (x, weight), settings = op.inputs, _settings(op)
+    return [DATA_GRAD(dy, weight, like=x.spec, **settings), WEIGHT_GRAD(x, dy, like=weight.spec, **settings)]
+
+
+def _grad_of_data_grad(op: GradOp, seed: Tensor) -> list[Tensor]:
+    (dy, weight), settings = op.inputs, _settings(op)
+    return [CONV(seed, weight, **settings), WEIGHT_GRAD(seed, dy, like=weight.spec, **settings)]
+
+
+def _grad_of_weight_grad(op: GradOp, seed: Tensor) -> list[Tensor]:
+    (x, dy), settings = op.inputs, _settings(op)
+    return [DATA_GRAD(dy, seed, like=x.spec, **settings), CONV(x, seed, **settings)]
+
+
+def _given_spec(*_: Tensor, like: TensorSpec, **__: Any) -> TensorSpec:
+    return like
 
 
 def _transposed_extents(shape: Shape, sliding: Windows) -> Shape:
@@ -103,17 +112,13 @@ def _conv_transpose(
     if min(extents := _transposed_extents(x.shape, sliding)) < 1:
         raise popart_exception(f"The padding crops the result to the extents {extents}.")
     _check_divides(len(weight), groups)
-    kernel = weight.shape[2:]
-    swapped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    flipped = jnp.flip(swapped.reshape(-1, len(weight) // groups, *kernel), range(2, weight.ndim))
-    full = tuple(
-        w._replace(stride=1, before=w.reach - 1 - w.before, after=w.reach - 1 - w.after) for w in sliding
-    )
-    return _correlate(x, flipped, full, groups, spacing=tuple(window.stride for window in sliding))
+    return conv_data_gradient(*_alike(x, weight), extents, _geometry(sliding, groups))
 
 
-CONV = Primitive("Conv", _conv_spec, _conv, grad=_conv_grad, widen=True)
-CONV_TRANSPOSE = Primitive("ConvTranspose", _conv_transpose_spec, _conv_transpose, widen=True)
+CONV = Primitive("Conv", _conv_spec, _conv, grad=_grad_of_conv, numeric=True)
+DATA_GRAD = Primitive("ConvDataGrad", _given_spec, _data_grad, grad=_grad_of_data_grad, numeric=True)
+WEIGHT_GRAD = Primitive("ConvWeightsGrad", _given_spec, _weight_grad, grad=_grad_of_weight_grad, numeric=True)
+CONV_TRANSPOSE = Primitive("ConvTranspose", _conv_transpose_spec, _conv_transpose, numeric=True)
 
 
 def _kernel(t: Tensor, weight: Tensor, pad_type: PadType) -> Shape:
@@ -188,12 +193,16 @@ def conv_hints(
     enable_conv_dithering: Sequence[int] | None,
 ) -> dict[str, list[Any]]:
     """The settings of a convolution that are only recorded."""
-    if any(str(name).lower() not in ("half", "float") for name in partials_types or ()):
+    proportions, partials, dithering = (
+        [] if values is None else list(values)
+        for values in (available_memory_proportions, partials_types, enable_conv_dithering)
+    )
+    if any(str(name).lower() not in ("half", "float") for name in partials):
         raise ValueError(f"`partials_types` must be a list of 'half' or 'float', not {partials_types!r}.")
     return {
-        "available_memory_proportions": list(available_memory_proportions or ()),
-        "partials_types": list(partials_types or ()),
-        "enable_conv_dithering": list(enable_conv_dithering or ()),
+        "available_memory_proportions": list(map(memory_hint, proportions)),
+        "partials_types": partials,
+        "enable_conv_dithering": dithering,
     }
 
 

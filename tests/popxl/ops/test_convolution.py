@@ -199,3 +199,44 @@ def test_the_gradient_of_the_data_saves_only_the_weight():
         graph = main.ir.create_graph(ops.conv, *operands())
     info = popxl.transforms.autodiff(graph, grads_required=graph.inputs[:1])
     assert info.inputs == (graph.outputs[0], graph.inputs[1])
+
+
+def test_hints_may_be_arrays_but_must_be_numbers():
+    with popxl.Ir().main_graph as main:
+        ops.conv(
+            *operands(), available_memory_proportions=np.array([0.25, 0.5]), enable_conv_dithering=np.ones(2)
+        )
+        with pytest.raises(TypeError, match="must be a number"):
+            ops.conv(*operands(), available_memory_proportions=["0.5"])
+    assert main._pb_graph.getOps()[2].getConvOptions().availableMemoryProportions == [0.25, 0.5]
+
+
+@pytest.mark.parametrize("types", [("float16", "float16"), ("float16", "float32"), ("float32", "float16")])
+def test_each_gradient_has_the_type_of_its_operand(types):
+    rng = np.random.default_rng(0)
+    # Sums of these are exact in float32, but not in float16.
+    x, weight, dy = (rng.integers(30, 40, shape) for shape in [(2, 3, 6, 6), (4, 3, 2, 2), (2, 4, 5, 5)])
+    inputs = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in (x, weight)]
+    expected = torch.autograd.grad(F.conv2d(*inputs), inputs, torch.tensor(dy / 16))
+    found = gradients(ops.conv, [x.astype(types[0]), weight.astype(types[1])], [(dy / 16).astype(types[0])])
+    for actual, wanted, dtype in zip(found, expected, types, strict=True):
+        np.testing.assert_array_equal(actual, wanted.numpy().astype(dtype), strict=True)
+
+
+def test_gradients_have_gradients():
+    rng = np.random.default_rng(0)
+    arrays = [small_integers(rng, *shape) for shape in [(2, 4, 7, 6), (6, 2, 3, 2), (2, 6, 3, 5)]]
+    seeds = [small_integers(rng, *a.shape) for a in arrays[:2]]
+    x, weight, dy = inputs = [torch.tensor(a, requires_grad=True) for a in arrays]
+    first = torch.autograd.grad(
+        F.conv2d(x, weight, stride=(2, 1), groups=2), (x, weight), dy, create_graph=True
+    )
+    expected = torch.autograd.grad(first, inputs, list(map(torch.tensor, seeds)))
+
+    def backward(x, weight, dy):
+        graph = popxl.gir().create_graph(lambda t, w: ops.conv(t, w, (2, 1), groups=2), x, weight)
+        info = popxl.transforms.autodiff(graph)
+        return ops.call(info.graph, dy, inputs_dict=info.inputs_dict(ops.call_with_info(graph, x, weight)))
+
+    for actual, wanted in zip(gradients(backward, arrays, seeds), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted.numpy())
