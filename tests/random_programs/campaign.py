@@ -12,7 +12,7 @@ import jax
 from tests.random_programs.search import CHECKS, run_session
 
 # State has the most ways to go wrong, and is the cheapest to check.
-ROUND = [*CHECKS, *["state"] * 46, *["fused"] * 5, "gradient"]
+ROUND = [*CHECKS, *["state", "straight"] * 34, *["fused"] * 3]
 FULLY_OPTIMISED_EVERY = 50
 PROGRAMS_PER_SESSION = 40
 
@@ -29,6 +29,7 @@ def main():
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
+    print(f"Devices: {jax.device_count()}")
     passed, counts, failures = set(), Counter(), 0
     for seed in itertools.count(arguments.seed):
         if len(passed) + failures * PROGRAMS_PER_SESSION >= arguments.programs:
@@ -45,8 +46,7 @@ def main():
         new = {repr(program).split("\n", 1)[1] for program in programs} - passed
         passed |= new
         counts[name] += len(new)
-        print(f"seed {seed}: {len(passed)} programs agree, {failures} sessions failed", flush=True)
-    print(f"On {jax.device_count()} device(s): {dict(counts)}")
+        print(f"seed {seed}: {failures} sessions failed, {len(passed)} agree: {dict(counts)}", flush=True)
     return failures > 0
 
 

@@ -30,6 +30,8 @@ STATEFUL = Family(
     mutates=True,
     moves={"write": 5, "rearrange": 4, "arithmetic": 1, "stream": 3, "remote": 3, "collective": 2} | _CONTROL,
 )
+# XLA is allowed to reuse more buffers in a module that has no loop and no conditional.
+STRAIGHT = STATEFUL._replace(moves=STATEFUL.moves | {"repeat": 0, "conditional": 0})
 COMPRESSED = Family(
     "float32",
     whole_numbers=True,

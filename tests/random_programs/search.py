@@ -10,7 +10,7 @@ import hypothesis
 
 from popxl._compiler import compile as compiler
 from tests.random_programs import derivatives, states
-from tests.random_programs.generation import COMPRESSED, DIFFERENTIABLE, STATEFUL, Family, programs
+from tests.random_programs.generation import COMPRESSED, DIFFERENTIABLE, STATEFUL, STRAIGHT, Family, programs
 
 PROGRAMS_PER_SESSION = 10
 REPLICAS = [1, 4, 1, 2, 1, 6, 1]
@@ -35,6 +35,7 @@ def _gradients(**schedule):
 
 CHECKS = {
     "state": Check(STATEFUL, states.expect, states.compare),
+    "straight": Check(STRAIGHT, states.expect, states.compare),
     "fused": Check(COMPRESSED, states.expect, states.compare),
     "dense": Check(COMPRESSED, states.expect, functools.partial(states.compare, fused=False)),
     "gradient": _gradients(),

@@ -5,9 +5,10 @@ import pytest
 from tests.random_programs.search import PROGRAMS_PER_SESSION, run_session
 
 
-@pytest.mark.parametrize("seed", range(7))
-def test_state_agrees_with_the_interpreter(seed):
-    assert len(run_session("state", seed)) == PROGRAMS_PER_SESSION
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("check", ["state", "straight"])
+def test_state_agrees_with_the_interpreter(check, seed):
+    assert len(run_session(check, seed)) == PROGRAMS_PER_SESSION
 
 
 def test_state_agrees_when_fully_optimised():

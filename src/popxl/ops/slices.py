@@ -7,6 +7,7 @@ from itertools import accumulate
 import jax
 from jax import lax
 
+from popxl._compiler.in_place import settled
 from popxl._ir.gradients import linear, no_gradient
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
@@ -45,7 +46,7 @@ def _unslice(new: jax.Array, old: jax.Array, ranges: Ranges) -> list[jax.Array]:
     starts, stops, steps, backward = _ascending(ranges)
     new = lax.rev(new, backward)
     if all(step == 1 for step in steps):
-        return [lax.dynamic_update_slice(old, new, starts)]
+        return [lax.dynamic_update_slice(old, settled(new), starts)]
     return [old.at[tuple(map(builtins.slice, starts, stops, steps))].set(new)]
 
 

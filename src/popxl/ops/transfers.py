@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from popxl import dtypes
+from popxl._compiler.in_place import settled
 from popxl._compiler.scope import Scope
 from popxl._ir.context import CONTEXT
 from popxl._ir.graph import Graph
@@ -38,7 +39,11 @@ def _host_store(scope: Scope, op: Op, x: jax.Array) -> tuple[()]:
 
 
 def _remote_load(scope: Scope, op: Op, allocated: jax.Array, offset: jax.Array) -> jax.Array:
-    return scope.load_entry(RemoteData(op.attrs["buffer"]), offset.reshape(()).astype(jnp.int32))
+    slot = RemoteData(op.attrs["buffer"])
+    entry = scope.load_entry(slot, offset.reshape(()).astype(jnp.int32))
+    # A later store then follows this load, and so needs no copy of the buffer.
+    scope.state[slot], entry = settled((scope.state[slot], entry))
+    return entry
 
 
 def _remote_store(scope: Scope, op: Op, x: jax.Array, offset: jax.Array) -> tuple[()]:

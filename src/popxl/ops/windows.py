@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from popxl._compiler.in_place import settled
 from popxl._ir.gradients import GradOp
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
@@ -44,7 +45,7 @@ def _write(x: jax.Array, index: jax.Array, update: jax.Array, axes: Shape, sizes
     corner, window = _corner(x.shape, index, axes, sizes), _window_shape(x.shape, axes, sizes)
     if window not in (update.shape, (1, *update.shape)):
         raise popart_exception(f"An update of shape {update.shape} does not fill the window {window}.")
-    return lax.dynamic_update_slice(x, update.reshape(window), corner)
+    return lax.dynamic_update_slice(x, *settled((update.reshape(window), corner)))
 
 
 def _read_grad(op: GradOp, dy: Tensor) -> Tensor:
