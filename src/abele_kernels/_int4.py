@@ -85,4 +85,4 @@ def _matmul(*operands: jax.Array, transposed: bool, int8_activations: bool, kern
 
         if _int4_gpu.can_multiply(*operands[:2]):
             pallas = functools.partial(_int4_gpu.matmul, transposed=transposed)
-    return dispatch(operands, plain, _native.INT4_MATMUL, kernel, pallas=pallas, **options)
+    return dispatch(operands, plain, _native.INT4_MATMUL, kernel, pallas, **options)

@@ -55,8 +55,8 @@ def dispatch(
     plain: Callable[..., jax.Array],
     handler: str,
     kernel: str,
-    *,
     pallas: Callable[..., jax.Array] | None = None,
+    /,
     **options: Any,
 ) -> jax.Array:
     """Calls the native `handler` with `options` on a CPU, `pallas` on a GPU, and otherwise `plain`."""
