@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import abele
+from abele._instances import is_first, replicas_for_command
 from abele.cli import _common
 from abele.cli._common import ProgressDisplay, checked_kernel, print_json
 from abele.models.loading import DEFAULT_MODEL
@@ -23,7 +24,7 @@ def finetune(
     learning_rate: Annotated[float, Option(help="Adam's, which is constant.")] = 5e-4,
     context: _common.Context = None,
     batch_size: Annotated[int | None, Option(help="Windows in a step.", show_default="1 a replica")] = None,
-    replicas: Annotated[int, Option(help="Copies of the step that share each batch.")] = 1,
+    replicas: Annotated[int | None, Option(help="Copies that share each batch.", show_default="1")] = None,
     seed: Annotated[int, Option(help="Decides the first values and the order of the data.")] = 0,
     save_every: Annotated[int, Option(help="Steps between saves.")] = 10,
     low_memory: Annotated[bool, Option("--low-memory", help="Recompute more, which is slower.")] = False,
@@ -53,13 +54,15 @@ def finetune(
             learning_rate=learning_rate,
             context=context,
             batch_size=batch_size,
-            replicas=replicas,
+            replicas=replicas_for_command(replicas),
             seed=seed,
             save_every=save_every,
             low_memory=low_memory,
-            on_step=show,
+            on_step=show if is_first() else None,
             progress=progress,
         )
+    if not is_first():
+        return
     if as_json:
         print_json(report)
         return

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 import popxl
+from abele._instances import own_replicas, shared_ir
 from abele.finetuning.data import Windows
 from abele.finetuning.frozen import Arrays, Frozen
 from abele.finetuning.loops import Tensors, entry, fold, prefixed
@@ -69,7 +70,7 @@ class Trainer:
         low_memory: bool = False,
     ) -> None:
         self._steps, self._replicas = state.step, replicas
-        ir = popxl.Ir(replicas)
+        ir = shared_ir(replicas)
         with ir.main_graph, popxl.in_sequence():
             shape = (batch_size // replicas, context)
             self._inputs = [popxl.h2d_stream(shape, dtype) for dtype in (popxl.int32, popxl.float32)]
@@ -82,15 +83,17 @@ class Trainer:
             self._loss = host_store(means.pop("loss"))
             _update(variables, means, state.step, learning_rate)
         self._variables = variables.to_dict()
+        self._own_replicas = own_replicas(ir)
         self._session = programs.attached_session(ir)
 
     def step(self, batch: Windows) -> float:
         """Take a step. Returns the mean loss of the batch's counted tokens before that."""
         # Replicas may count different numbers of tokens, so each is weighted against the whole batch.
         shares = batch.shares() * np.float32(self._replicas)
-        leading = (self._replicas,) if self._replicas > 1 else ()
         inputs = zip(self._inputs, (batch.tokens, shares), strict=True)
-        results = self._session.run({stream: x.reshape(*leading, *stream.shape) for stream, x in inputs})
+        results = self._session.run(
+            {stream: x.reshape(self._replicas, *stream.shape)[self._own_replicas] for stream, x in inputs}
+        )
         self._steps += 1
         return float(results[self._loss].flat[0])
 
@@ -134,16 +137,18 @@ def _summed(passes: Passes, tokens: Tensor, shares: Tensor, weights: Tensors, na
 
 def _update(variables: NamedTensors, gradients: Tensors, step: int, learning_rate: float) -> None:
     norm = ops.sqrt(ops.sum(ops.concat([ops.sumsquare(t).reshape((1,)) for t in gradients.values()])))
+    # As a variable, it is no part of the compiled program, which is then cached for every rate.
+    rate = popxl.variable(learning_rate, popxl.float32, name="learning_rate")
     for name, gradient in gradients.items():
         stack = variables.adapter[name]
         _, adam = AdamOptimizerStep().create_graph(
             stack,
             gradient,
-            lr=learning_rate,
+            lr=rate,
             global_norm=norm,
             global_norm_max=_LARGEST_GRADIENT_NORM,
             **_ADAM,
         )
         moments = {group: variables[group][name] for group in ("first_order", "second_order")}
         count = popxl.variable(step, popxl.float32, name=f"step.{name}")
-        adam.bind(NamedTensors(step=count, **moments)).call(stack, gradient, norm)
+        adam.bind(NamedTensors(step=count, **moments)).call(stack, gradient, rate, norm)

@@ -8,19 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
+from abele._instances import check_replicas
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
 from abele.finetuning.chats import read_data
 from abele.finetuning.data import cut
 from abele.finetuning.frozen import Frozen
-from abele.finetuning.output import Run, claimed
+from abele.finetuning.output import Run
+from abele.finetuning.shared_output import claimed_for
 from abele.finetuning.trainer import State, Trainer, mean_loss
 from abele.models.adapter import adapter_files
 from abele.models.loading import DEFAULT_MODEL, open_quantised
 
 # Little data is passed over up to this many times, to reach this many steps.
 _MOST_PASSES, _WANTED_STEPS = 3, 100
-_LARGEST = {"rank": 1024, "batch size": 4096, "number of replicas": 256}
+_LARGEST = {"rank": 1024, "batch size": 4096}
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def finetune(
     batch_size = replicas if batch_size is None else batch_size
     _check_settings(steps, rank, alpha, learning_rate, batch_size, replicas, seed, save_every)
     examples, folder = read_data(Path(os.path.expanduser(data))), Path(os.path.expanduser(output)).absolute()
-    with claimed(folder) as target:
+    with claimed_for(folder, replicas) as target:
         network, tokenizer = open_quantised(os.fspath(model), progress)
         progress("Reading the data", None)
         dataset = cut(examples, tokenizer, network.architecture, context)
@@ -194,6 +196,7 @@ def _check_settings(
             raise AbeleError(f"The {name} must be positive and finite, not {value}.")
         if value > _LARGEST.get(name, math.inf):
             raise AbeleError(f"The {name} can be at most {_LARGEST[name]}, not {value}.")
+    check_replicas(replicas)
     if batch_size % replicas:
         raise AbeleError(f"{replicas} replicas cannot share a batch of {batch_size} equally.")
     if seed < 0:

@@ -1,12 +1,13 @@
 """What loading and generation need to know about a kind of model."""
 
 import abc
+import copy
 import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -62,8 +63,10 @@ class Architecture(abc.ABC):
     width: int
     is_tied: bool
     layers: int
+    heads: int
     kv_heads: int
     head_width: int
+    inner_width: int
 
     @abc.abstractmethod
     def origins(self) -> dict[str, Origin]:
@@ -80,6 +83,15 @@ class Architecture(abc.ABC):
     @abc.abstractmethod
     def final_norm(self) -> Module:
         """What comes between the last block and the head."""
+
+    def resized(self, kv_heads: int, inner_width: int, vocabulary: int) -> Self:
+        """A copy with these sizes, and as many heads for each key head."""
+        other = copy.copy(self)
+        for cached in ("_projections", "weight_count"):
+            vars(other).pop(cached, None)
+        other.heads = self.heads // self.kv_heads * kv_heads
+        other.kv_heads, other.inner_width, other.vocabulary = kv_heads, inner_width, vocabulary
+        return other
 
     def head_origin(self) -> dict[str, Origin]:
         """The last entry of `origins`, unless the head is tied."""

@@ -1,11 +1,8 @@
 """Causal attention, in which several query heads may share a key head."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
-import popxl
+from abele.models.causal import causal_attention
 from abele_kernels import cached_attention
 from popxl import Tensor, ops
 from popxl.extend import Primitive, like_input
@@ -23,7 +20,7 @@ def attend(
     """
     length = queries.shape[0]
     if not cache:
-        return _attend_within(queries, keys, values).reshape((length, -1)), []
+        return causal_attention(queries, keys, values).reshape((length, -1)), []
     index = ops.concat([layer.reshape((1,)), start.reshape((1,))])
     cache = [_stored(past, new, index) for past, new in zip(cache, (keys, values), strict=True)]
     return _CACHED_ATTENTION(queries, *cache, layer, start).reshape((length, -1)), cache
@@ -33,15 +30,3 @@ def _stored(past: Tensor, new: Tensor, index: Tensor) -> Tensor:
     entry = ops.cast(new.transpose((1, 0, 2)), past.dtype)
     entry = entry.reshape((1, *entry.shape))
     return ops.dynamic_update(past, index, entry, axes=[0, 2], sizes=[1, new.shape[0]], no_overlap=False)
-
-
-def _attend_within(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    length, heads, width = queries.shape
-    kv_heads = keys.shape[1]
-    grouped = queries.transpose((1, 0, 2)).reshape((kv_heads, -1, width))
-    scores = (grouped @ keys.transpose((1, 2, 0))).reshape((heads, length, length)) / math.sqrt(width)
-    positions = popxl.constant(np.arange(length, dtype=np.int32))
-    is_later = ops.greater(positions, positions.reshape((length, 1)))
-    weights = ops.softmax(ops.where(is_later, popxl.constant(-np.inf, popxl.float32), scores), axis=2)
-    mixed = weights.reshape((kv_heads, -1, length)) @ values.transpose((1, 0, 2))
-    return mixed.reshape((heads, length, width)).transpose((1, 0, 2))

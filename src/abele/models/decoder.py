@@ -40,9 +40,9 @@ class Decoder:
         shape = (size.layers, size.kv_heads, capacity + _CHUNK, size.head_width)
         empty = np.zeros(shape, np.float16 if network.is_quantised else np.float32)
 
-        ir = popxl.Ir()
+        ir = network.new_ir()
         with ir.main_graph, popxl.in_sequence():
-            weights = programs.variables(network.arrays(), network.array)
+            weights = network.variables()
             variables = [popxl.variable(empty, name=name) for name in ("keys", "values")]
             self._request = popxl.h2d_stream((_CHUNK + 3,), popxl.int32)
             chunk, token, start, count = ops.split(ops.host_load(self._request), [_CHUNK, 1, 1, 1])
@@ -62,7 +62,7 @@ class Decoder:
             logits, *cache = step.bind(weights).call(token, start + count, *cache)
             for variable, updated in zip(variables, cache, strict=True):
                 ops.var_updates.copy_var_update_(variable, updated)
-            self._logits = host_store(logits.reshape((size.vocabulary,)))
+            self._logits = host_store(logits.reshape((-1,)))
         self._session = programs.attached_session(ir, network.int8_activations)
         # Brings the mapped weights into memory, so that no prompt is timed with that.
         self._run([0])
@@ -89,4 +89,4 @@ class Decoder:
         count = len(tokens) - 1
         request[:count] = tokens[:count]
         request[_CHUNK:] = tokens[count], len(self.tokens), count
-        return self._session.run({self._request: request})[self._logits]
+        return programs.run_alike(self._session, self._request, request, self._logits)

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from abele._files import cache_folder
+from abele._instances import check_replicas
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
 from abele.models.adapter import AdapterFolder
@@ -29,6 +30,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     quantize: bool = True,
     int8_activations: bool = False,
+    replicas: int = 1,
     progress: Progress = silent,
 ) -> Model:
     """Open a language model from a folder or from the Hugging Face hub.
@@ -38,18 +40,20 @@ def load(
         adapter: A folder with a low-rank adapter in PEFT's format, such as `abele.finetune` writes.
         quantize: Run float weights in 4 bits. The result is cached, so that later loads only map it.
         int8_activations: Round the inputs of quantised layers to 8 bits, which is faster.
+        replicas: How many parts generation cuts each layer into, over all devices and instances.
         progress: Called with the name of a long stage, and the fraction of it done or None.
 
     Raises:
         AbeleError: If the model cannot be found, read or run.
     """
+    check_replicas(replicas)
     opened = None if adapter is None else AdapterFolder(Path(os.path.expanduser(adapter)))
     if quantize:
         network, tokenizer = open_quantised(os.fspath(model), progress, int8_activations)
     else:
         checkpoint = open_checkpoint(os.fspath(model), progress)
         network, tokenizer = checkpoint.network(), Tokenizer(checkpoint.folder)
-    return Model(opened.added_to(network) if opened else network, tokenizer, progress)
+    return Model(opened.added_to(network) if opened else network, tokenizer, progress, replicas)
 
 
 def open_quantised(

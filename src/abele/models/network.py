@@ -7,12 +7,13 @@ import numpy as np
 
 import popxl
 from abele._tensor_file import ArraySpec
+from abele.models import programs
 from abele.models.architecture import Architecture, Formats
 from abele.models.layers import Table
 from abele.models.low_rank import LowRank
 from abele.quantization.formats import Float32
 from popxl import Tensor, ops
-from popxl_addons import Module
+from popxl_addons import Module, NamedTensors
 
 
 class Transformer(Module):
@@ -35,15 +36,21 @@ class Transformer(Module):
 
     def build(self, tokens: Tensor, start: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
         table, cache = self.embedding(), list(past)
-        x, *position = self.positions(ops.gather(table, tokens), start)
-        module = self.architecture.block(self.formats)
-        for role, low_rank in self.low_ranks.items():
-            module[role].amend = low_rank
-        factories, block = module.create_graph(x, position, start, start, cache)
+        x, *position = self.positions(self.embed(table, tokens), start)
+        factories, block = self.new_block().create_graph(x, position, start, start, cache)
         for layer in range(self.architecture.layers):
             weights = self.add_variable_inputs(f"layers.{layer}", factories, overwrite=True)
             x, *cache = block.bind(weights).call(x, *position, popxl.constant(layer), start, *cache)
         return self.norm(x) @ (table if self.architecture.is_tied else self.head()).T, *cache
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        return ops.gather(table, tokens)
+
+    def new_block(self) -> Module:
+        block = self.architecture.block(self.formats)
+        for role, low_rank in self.low_ranks.items():
+            block[role].amend = low_rank
+        return block
 
 
 @dataclass(frozen=True)
@@ -77,3 +84,11 @@ class Network:
 
     def module(self) -> Module:
         return Transformer(self.architecture, self.formats, self.low_ranks)
+
+    def new_ir(self) -> popxl.Ir:
+        """An Ir with the replicas that `module` runs on."""
+        return popxl.Ir()
+
+    def variables(self) -> NamedTensors:
+        """Those of `module`, made in the current Ir."""
+        return programs.variables(self.arrays(), self.array)

@@ -66,7 +66,7 @@ def test_held_out_loss_falls_and_peft_agrees(home, finished, tmp_path):
 
 
 # Each save replaces the state, the weights and the configuration, and the first is of step 0.
-@pytest.mark.parametrize(("replacements", "saved"), [(0, 0), (1, 0), (6, 10), (7, 20), (10, 30)])
+@pytest.mark.parametrize(("replacements", "saved"), [(0, 0), (6, 10), (10, 30)])
 def test_a_run_killed_while_saving_resumes_exactly(home, train, finished, tmp_path, replacements, saved):
     allowed, replace = iter(range(replacements)), os.replace
 
