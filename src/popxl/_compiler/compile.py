@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from popxl._compiler import blame, fingerprint
+from popxl._compiler import blame, fingerprint, in_place
 from popxl._compiler.cache import CacheEntry
 from popxl._compiler.program import Arrays, Program
 from popxl._devices import DeviceInfo
@@ -20,17 +20,12 @@ from popxl.errors import popart_exception
 Executable = Callable[..., tuple[Arrays, Arrays, jax.Array]]
 
 
-def compiler_options(program: Program) -> dict[str, Any]:
+def compiler_options(lowered: jax.stages.Lowered) -> dict[str, Any]:
     """The settings that XLA needs to keep the program's meaning and its use of memory."""
     # Otherwise XLA may drop a rounding to float16 that the program asked for.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if jax.default_backend() == "cpu":
-        # Otherwise a donated buffer is copied whole when one entry is read and then written.
-        options["xla_cpu_copy_insertion_use_region_analysis"] = True
-        if any(graph._recomputes for graph in program.graphs):
-            # The first removes barriers early enough for recomputation to be merged away. The second
-            # makes one kernel of a small loop, and aborts the process on a barrier that is still in it.
-            options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
+        options |= in_place.cpu_options(lowered.as_text())
     return options
 
 
@@ -41,7 +36,9 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
     if (
         program.check_finite
         or not (options.enableEngineCaching and options.cachePath and device.is_hardware)
+        # `_Deserialized` knows of one device, and of one memory on it.
         or program.spread.devices
+        or program.on_host
     ):
         return compile_afresh(program)
 
@@ -50,7 +47,7 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
         content = fingerprint.structure(program)
     except fingerprint.UnknownCode:
         content = lower().as_text()
-    described = f"{device.type} {device.numIpus} {fingerprint.surroundings(program)} {content}"
+    described = f"{device.numIpus} {fingerprint.surroundings(program)} {content}"
     entry = CacheEntry(options.cachePath, hashlib.sha256(described.encode()).digest())
     if loaded := entry.load(functools.partial(_Deserialized, program)):
         return loaded
@@ -85,7 +82,12 @@ def _lower(program: Program) -> jax.stages.Lowered:
 def _compile(program: Program, lowered: jax.stages.Lowered) -> Any:
     log("INFO", "Starting compilation.")
     with _blaming(program), jax.enable_x64(program.needs_64_bits):
-        return lowered.compile(compiler_options(program))
+        options = compiler_options(lowered)
+        compiled = lowered.compile(options)
+        # XLA makes loops of its own, out of some scatters for example.
+        if options.get(in_place.REGION_ANALYSIS) and in_place.has_control_flow(compiled.as_text() or ""):
+            return lowered.compile(options | {in_place.REGION_ANALYSIS: False})
+        return compiled
 
 
 def _stands_alone(lowered: jax.stages.Lowered) -> bool:

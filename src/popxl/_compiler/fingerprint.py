@@ -72,7 +72,7 @@ def structure(program: Program) -> str:
     digest = _Digest()
     digest.add([program.replicas, program.transfers, program.int8_activations, program.graphs])
     digest.add([program.updated, [(key, key in program.shared) for key in program.fixed]])
-    digest.add([program.spread.count, program.spread.fold])
+    digest.add([program.spread.count, program.spread.fold, bool(program.on_host)])
     digest.add([program.inputs, program.outputs, program.counters])
     return digest.hash.hexdigest()
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from popxl._compiler import host_memory
 from popxl._compiler.finite import CheckedEffects
 from popxl._compiler.replicas import LANE_AXIS, Replicas
 from popxl._compiler.scope import Scope
@@ -62,6 +63,8 @@ class Program:
         self.outputs = [slot for slot in slots if isinstance(slot, OutputData)]
         self.counters = [slot for slot in slots if isinstance(slot, Counter)]
         self.counts_runs = RunNumber() in slots
+        remote = {slot for slot in slots if isinstance(slot, RemoteData)}
+        self.on_host = remote if remote and host_memory.holds_remote_buffers(self.spread) else set()
 
     @property
     def ipus(self) -> int:
@@ -88,7 +91,9 @@ class Program:
                 shape, dtype = (*replicas, buffer.entries, *buffer.tensor_shape), buffer.tensor_dtype
             case ConstantData(tensor) | (Tensor() as tensor):
                 shape, dtype = (*replicas, *tensor.shape), tensor.dtype
-        return jax.ShapeDtypeStruct(shape, dtype.on_device, sharding=self.spread.sharding(axis))
+        sharding = self.spread.sharding(axis)
+        place = host_memory.pinned(sharding) if key in self.on_host else sharding
+        return jax.ShapeDtypeStruct(shape, dtype.on_device, sharding=place)
 
     def lower(self) -> jax.stages.Lowered:
         """Trace every graph once, however many replicas and devices there are."""
@@ -110,8 +115,10 @@ class Program:
             [self.array_type(key) for key in keys] for keys in (self.updated, self.fixed, self.inputs)
         ]
         run_number = jax.ShapeDtypeStruct((), np.uint32) if self.counts_runs else None
+        places = [updated.sharding for updated in arguments[0]], None, None
+        jitted = jax.jit(function, out_shardings=places, donate_argnums=0, keep_unused=True)
         with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
-            return jax.jit(function, donate_argnums=0, keep_unused=True).lower(*arguments, run_number)
+            return jitted.lower(*arguments, run_number)
 
     def _run_one_device(
         self, run_lanes: Callable[..., Any], *arguments: Any
@@ -137,6 +144,11 @@ class Program:
             zip([*self.updated, *self.fixed, *self.inputs], updated + fixed + inputs, strict=True)
         )
         state: dict[Slot, jax.Array] = {key: value for key, value in given.items() if isinstance(key, Slot)}
+        state |= {
+            slot: jax.device_put(state[slot], jax.memory.Space.Host)
+            for slot in self.updated
+            if slot in self.on_host
+        }
         state |= {counter: jnp.int32(0) for counter in self.counters}
         for slot in self.outputs:
             state[slot] = jnp.zeros((self.transfers, *slot.stream.shape), slot.stream.dtype.on_device)

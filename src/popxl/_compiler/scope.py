@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from popxl._compiler import finite
+from popxl._compiler.host_memory import beside
 from popxl._compiler.labels import label
 from popxl._compiler.replicas import Replicas
 from popxl._compiler.rounding import round_update
@@ -60,14 +61,17 @@ class Scope:
 
     def load_entry(self, slot: Slot, index: jax.Array) -> jax.Array:
         """One entry along the first axis of a slot. An index out of range is clamped."""
-        return lax.dynamic_index_in_dim(self.state[slot], index, keepdims=False, allow_negative_indices=False)
+        entry = lax.dynamic_index_in_dim(
+            self.state[slot], index, keepdims=False, allow_negative_indices=False
+        )
+        return beside(entry, index)
 
     def store_entry(self, slot: Slot, index: jax.Array, value: jax.Array) -> None:
         """Overwrite one entry along the first axis of a slot. An index out of range is clamped."""
         if self.active is not None:
             value = jnp.where(self.active, value, self.load_entry(slot, index))
         self.state[slot] = lax.dynamic_update_index_in_dim(
-            self.state[slot], value, index, 0, allow_negative_indices=False
+            self.state[slot], beside(value, self.state[slot]), index, 0, allow_negative_indices=False
         )
 
     def writable_state(self, *graphs: Graph) -> dict[Slot, jax.Array]:

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from popxl._compiler import host_memory
 from popxl._compiler.program import Program
-from popxl._host_data import aligned_zeros
+from popxl._host_data import aligned_copy, aligned_zeros
 from popxl._ir.slots import ConstantData, RemoteData
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
@@ -26,7 +27,7 @@ class DeviceState:
         self.fixed: list[jax.Array] = []
         self.is_loaded = False
         self._remote: dict[RemoteData, list[tuple[Variable, int]]] = {}
-        used = set(program.updated)
+        self._fixed_keys, used = set(program.fixed), set(program.updated)
         for variable in program.variables:
             if variable._resident is None and variable._remote is not None:
                 buffer, offset = variable._remote
@@ -43,13 +44,19 @@ class DeviceState:
             if isinstance(key, RemoteData)
         }
         self.release()
+        for key in program.fixed:
+            if isinstance(key, Tensor):
+                program.residents[key]._lend()
         with jax.enable_x64(program.needs_64_bits):
             self.fixed = [self._fixed(key) for key in program.fixed]
             self.updated = [self._owned(key, previous.pop(key, None)) for key in program.updated]  # type: ignore[arg-type]
         self.is_loaded = True
 
     def fetch(self) -> None:
-        """Overwrite the host copy of every variable that the program can have changed."""
+        """Overwrite the host copy of every variable that a run or the host can have changed."""
+        for key, array in zip(self._program.fixed, self.fixed, strict=self.is_loaded):
+            if isinstance(key, Tensor) and not self._program.residents[key]._is_lent:
+                self._undo_host_edits(key, array)
         for key, array in zip(self._program.updated, self.updated, strict=self.is_loaded):
             if isinstance(key, Tensor):
                 self._fetch(self._program.residents[key], self._by_replica(array))
@@ -62,7 +69,16 @@ class DeviceState:
         """Free the device's memory."""
         self.updated, self.fixed, self.is_loaded = [], [], False
 
+    def _undo_host_edits(self, key: Tensor, array: jax.Array) -> None:
+        # Instances need not agree on which variables these are, so nothing is exchanged.
+        if key in self._program.shared:
+            value = shards.parts_of(self._spread, array)[0]
+            layout.gather(self._program.residents[key], dict.fromkeys(range(self._spread.count), value))
+        elif self._spread.instances == 1:
+            layout.gather(self._program.residents[key], self._by_replica(array))
+
     def _fetch(self, variable: Variable, held: dict[int, np.ndarray]) -> None:
+        variable._reclaim()
         if self._spread.instances > 1:
             example = held[self._spread.local.start]
             wanted = layout.replicas_read(variable, example.size)
@@ -81,7 +97,7 @@ class DeviceState:
         return dict(zip(self._spread.local, lanes, strict=False))
 
     def _fixed(self, key: Key) -> jax.Array:
-        """On the CPU, what is never modified shares memory with the host copy."""
+        """On the CPU, what is never modified shares memory with the host copy, while that is lent."""
         lanes = self._spread.local_lanes
         if key in self._program.shared:
             value = self._initial(key, [0])
@@ -101,7 +117,7 @@ class DeviceState:
         return shards.joined(self._spread, 0, parts)
 
     def _place(self, key: Key, device: Any) -> Any:
-        return device
+        return host_memory.pinned(device) if key in self._program.on_host else device
 
     def _initial(self, key: Key, replicas: Sequence[int], previous: np.ndarray | None = None) -> np.ndarray:
         """The part of an argument that is on the device whose lanes hold `replicas`."""
@@ -115,7 +131,8 @@ class DeviceState:
             isinstance(key, Tensor)
             and (rows := layout.in_place(program.residents[key], replicas)) is not None
         ):
-            return rows.reshape(shape)
+            must_copy = key in self._fixed_keys and not program.residents[key]._is_lent
+            return (aligned_copy(rows) if must_copy else rows).reshape(shape)
         array = aligned_zeros(shape, whole.dtype)
         lanes = array if has_lanes else array[None]
         if isinstance(key, Tensor):
