@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import abele
 from abele._files import read_standard_input
+from abele._instances import from_first, is_first, replicas_for_command
 from abele.cli import _common
 from abele.cli._common import ProgressDisplay, checked_kernel, print_json
 from abele.models.loading import DEFAULT_MODEL
@@ -25,6 +26,7 @@ def generate(
     seed: Annotated[int | None, Option(help="Makes the reply repeatable.")] = None,
     quantize: _common.Quantize = True,
     int8_activations: _common.Int8Activations = True,
+    replicas: Annotated[int | None, Option(help="Parts to cut each layer into.", show_default="1")] = None,
     as_json: _common.Json = False,
 ) -> None:
     """Reply to PROMPT with a language model, which is quantised to 4 bits on first use.
@@ -34,19 +36,25 @@ def generate(
     # Bad settings are refused before a download starts.
     checked_kernel()
     Sampler(temperature, top_p, seed)
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        prompt = read_standard_input().removesuffix("\n")
+    replicas = replicas_for_command(replicas)
+    if prompt == "-" or (prompt is None and not from_first(sys.stdin.isatty)):
+        prompt = from_first(read_standard_input).removesuffix("\n")
     if prompt is not None and not prompt.strip():
         raise abele.AbeleError("The prompt is empty.")
 
     with ProgressDisplay() as progress:
         loaded = abele.load(
-            model, adapter=adapter, quantize=quantize, int8_activations=int8_activations, progress=progress
+            model,
+            adapter=adapter,
+            quantize=quantize,
+            int8_activations=int8_activations,
+            replicas=replicas,
+            progress=progress,
         )
 
         def show(text: str) -> None:
             progress.clear()
-            if not as_json:
+            if not as_json and is_first():
                 print(text, end="", flush=True)
 
         def answer(messages: list[Message]) -> str:
@@ -54,7 +62,8 @@ def generate(
                 messages, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, on_text=show
             )
             progress.clear()
-            (print_json if as_json else _print_speed)(reply)
+            if is_first():
+                (print_json if as_json else _print_speed)(reply)
             return reply.text
 
         if prompt is None:
@@ -71,14 +80,21 @@ def _print_speed(reply: abele.Generation) -> None:
     print(f"[{decoding}; {prompt}; {reply.kernel}]", file=sys.stderr)
 
 
+def _read_line() -> str:
+    try:
+        return input("> ").strip()
+    except EOFError:
+        return "/exit"
+
+
 def _chat(answer: Callable[[list[Message]], str]) -> None:
-    print("Type a message. /clear forgets the conversation, and /exit or Ctrl-D ends it.", file=sys.stderr)
+    if is_first():
+        print(
+            "Type a message. /clear forgets the conversation, and /exit or Ctrl-D ends it.", file=sys.stderr
+        )
     messages: list[Message] = []
     while True:
-        try:
-            line = input("> ").strip()
-        except EOFError:
-            return
+        line = from_first(_read_line)
         if line == "/exit":
             return
         if line == "/clear":

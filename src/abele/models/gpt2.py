@@ -15,7 +15,7 @@ class Gpt2(Architecture):
         self.width = config.get("n_embd", int)
         self.inner_width = config.get("n_inner", int, 4 * self.width)
         self.layers = config.get("n_layer", int)
-        self.kv_heads = config.get("n_head", int)
+        self.heads = self.kv_heads = config.get("n_head", int)
         self.head_width, spare = divmod(self.width, self.kv_heads)
         if spare:
             raise AbeleError(
@@ -30,7 +30,7 @@ class Gpt2(Architecture):
         config.one_of("add_cross_attention", False)
 
     def origins(self) -> dict[str, Origin]:
-        width, inner = self.width, self.inner_width
+        width, inner, queries = self.width, self.inner_width, self.heads * self.head_width
         origins = {
             "embedding": Origin({"transformer.wte.weight": (self.vocabulary, width)}),
             "positions": Origin({"transformer.wpe.weight": (self.context, width)}),
@@ -40,8 +40,8 @@ class Gpt2(Architecture):
             ours, theirs = f"layers.{layer}", f"transformer.h.{layer}"
             norms |= {f"{ours}.attention_norm": f"{theirs}.ln_1", f"{ours}.mlp_norm": f"{theirs}.ln_2"}
             for name, piece, shape in (
-                ("qkv", "attn.c_attn", (3 * width, width)),
-                ("output", "attn.c_proj", (width, width)),
+                ("qkv", "attn.c_attn", (3 * queries, width)),
+                ("output", "attn.c_proj", (width, queries)),
                 ("up", "mlp.c_fc", (inner, width)),
                 ("down", "mlp.c_proj", (width, inner)),
             ):
@@ -79,7 +79,7 @@ class _Block(Module):
         super().__init__()
         self.size = size
         self.attention_norm = LayerNorm(size.epsilon)
-        self.qkv = Projection(formats["qkv"], 3 * size.width, bias=True)
+        self.qkv = Projection(formats["qkv"], 3 * size.heads * size.head_width, bias=True)
         self.output = Projection(formats["output"], size.width, bias=True)
         self.mlp_norm = LayerNorm(size.epsilon)
         self.up = Projection(formats["up"], size.inner_width, bias=True)

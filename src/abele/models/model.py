@@ -3,15 +3,18 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from abele._instances import from_first
 from abele._progress import Progress
 from abele.errors import AbeleError
 from abele.models.decoder import Decoder
 from abele.models.network import Network
 from abele.models.programs import Function
 from abele.models.sampling import Sampler
+from abele.models.tensor_parallel import ParallelNetwork
 from abele.models.texts import cut_windows
 from abele.models.tokenizer import Message, Tokenizer
 from abele_kernels import kernel_name
@@ -58,7 +61,8 @@ class Evaluation:
 class Model:
     """What `abele.load` returns. It compiles on first use, and serves one thread at a time."""
 
-    def __init__(self, network: Network, tokenizer: Tokenizer, progress: Progress) -> None:
+    def __init__(self, network: Network, tokenizer: Tokenizer, progress: Progress, replicas: int = 1) -> None:
+        self._replicas = replicas
         self._network, self._tokenizer, self._progress = network, tokenizer, progress
         self._decoder: Decoder | None = None
         self._passes: dict[int, Function] = {}
@@ -99,7 +103,8 @@ class Model:
         reply: list[int] = []
         shown = ""
         for _ in range(max_tokens):
-            token = sample(logits)
+            # Instances that share the model must take the same token.
+            token = from_first(partial(sample, logits)) if self._replicas > 1 else sample(logits)
             if token not in stops:
                 reply.append(token)
                 if on_text and (piece := text_of(token)):
@@ -183,5 +188,6 @@ class Model:
             self._decoder = None
             self._progress("Compiling", None)
             capacity = min(self.context, max(_SMALLEST_CAPACITY, 1 << (length - 1).bit_length()))
-            self._decoder = Decoder(self._network, capacity)
+            network = self._network if self._replicas == 1 else ParallelNetwork(self._network, self._replicas)
+            self._decoder = Decoder(network, capacity)
         return self._decoder

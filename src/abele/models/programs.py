@@ -22,6 +22,19 @@ def attached_session(ir: popxl.Ir, int8_activations: bool = False) -> popxl.Sess
     return popxl.Session(ir, "ipu_hw", False, int8_activations=int8_activations).__enter__()
 
 
+def run_alike(
+    session: popxl.Session,
+    source: popxl.HostToDeviceStream,
+    data: np.ndarray,
+    result: popxl.DeviceToHostStream,
+) -> np.ndarray:
+    """The `result` of a run in which every replica is given the same `data`, and gives the same."""
+    replicas = session.ir.instance_replication_factor
+    if replicas == 1:
+        return session.run({source: data})[result]
+    return session.run({source: np.broadcast_to(data, (replicas, *data.shape))})[result][0]
+
+
 class Function:
     """`module` as a function of arrays like `examples`, with the weights that `array` gives by name."""
 
