@@ -6,6 +6,7 @@ is loaded, and runs over all the micro-batches before the next is. Only each lay
 for the backward pass, which computes the rest again.
 
     python examples/train_gpt.py book.txt --steps 200 --checkpoint checkpoints/gpt
+    abele run --instances 2 examples/train_gpt.py book.txt --steps 200
 """
 
 import argparse
@@ -16,11 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
+import popdist
 import popxl
 import popxl_addons as addons
 from popxl import Tensor, ops
 from popxl_addons import NamedTensors, RemoteHandle
-from popxl_addons.array_munging import tensor_parallel_input
+from popxl_addons.array_munging import squeeze_safe, tensor_parallel_input
 from popxl_addons.layers import Embedding, LayerNorm, Linear
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 from popxl_addons.ops.replicated_all_reduce_TP import (
@@ -144,7 +146,10 @@ class Head(Layer):
         self.norm = LayerNorm()
         self.logits = self.linear(VOCABULARY // self.config.tensor_parallel)
         logits = self.logits(self.share(self.norm(x)))
-        return cross_entropy_sharded_loss(logits, labels, replica_grouping=self.config.same_data())
+        loss = cross_entropy_sharded_loss(logits, labels, replica_grouping=self.config.same_data())
+        # An instance sees only its own replicas' streams, so each reports the mean, with its own gradient.
+        mean = ops.collectives.replicated_all_reduce(loss, "mean", self.config.same_weights())
+        return loss + ops.detach(mean - loss)
 
 
 class Phase:
@@ -262,7 +267,8 @@ def build_phases(c: Config, inputs: addons.InputStreams, outputs: addons.OutputS
 def build_session(c: Config) -> addons.TaskSession:
     """A session of which each run is one step of the optimiser."""
     np.random.seed(c.seed)
-    ir = popxl.Ir(c.replicas)
+    ir = popxl.Ir("popdist")
+    ir.replication_factor = c.replicas
     ir.num_host_transfers = c.micro_batches
     with ir.main_graph, popxl.in_sequence():
         indices = ((c.tokens,), popxl.int32)
@@ -296,10 +302,12 @@ def sample(c: Config, text: np.ndarray, step: int) -> np.ndarray:
 
 
 def for_replicas(c: Config, tokens: np.ndarray) -> np.ndarray:
-    """`(windows, sequence)` bytes as a stream's data, less the first byte of each replica's vocabulary."""
+    """`(windows, sequence)` bytes for this instance's replicas, less the first of each one's vocabulary."""
     part = VOCABULARY // c.tensor_parallel
     rows = tokens.reshape(-1, c.tokens)
-    return tensor_parallel_input(rows, c.tensor_parallel, c.replicas, lambda x, k: x - k * part)
+    everyone = tensor_parallel_input(rows, c.tensor_parallel, c.replicas, lambda x, k: x - k * part)
+    instances = np.split(everyone.reshape(c.micro_batches, c.replicas, -1), popdist.getNumInstances(), axis=1)
+    return squeeze_safe(instances[popdist.getInstanceIndex()], (0, 1))
 
 
 def train_step(c: Config, session: addons.TaskSession, text: np.ndarray) -> float:
@@ -326,7 +334,9 @@ def train(c: Config, text: np.ndarray, steps: int, checkpoint: Path | None, ever
         if checkpoint and (checkpoint / "session_info.json").exists():
             session.load_checkpoint(checkpoint, report_missing="error")
         for step in range(session.session_state["steps"] + 1, steps + 1):
-            print(f"step {step}: loss {train_step(c, session, text):.4f}")
+            loss = train_step(c, session, text)
+            if popdist.getInstanceIndex() == 0:
+                print(f"step {step}: loss {loss:.4f}")
             if checkpoint and (step % every == 0 or step == steps):
                 session.save_checkpoint(checkpoint)
 

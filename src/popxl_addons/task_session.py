@@ -147,6 +147,8 @@ class TaskSession(popxl.Session):
         one side has. A damaged or mismatched file raises `ValueError` before anything changes.
         `skip_memmap` has no effect.
         """
+        # Instance 0 may still be writing it.
+        self._agreement.require("load a checkpoint into")
         path = _locate(checkpoint_dir)
         files = directory.list_files(path)
         variables = self._variables_by_name()

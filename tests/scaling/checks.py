@@ -50,7 +50,7 @@ def check_collectives(replicas):
                 results[name] = collectives.replicated_all_reduce(x, name, group), reduced
                 results[f"scatter {name}"] = collectives.replicated_reduce_scatter(x, name, group), own
             expected |= {store(t): (value, f"{name} over {group}") for name, (t, value) in results.items()}
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         outputs = session.run({stream: data[mine].reshape(session._full_input_shape((5,)))})
     for result, (value, label) in expected.items():
         np.testing.assert_allclose(
@@ -85,7 +85,7 @@ def check_state(replicas):
         ops.conditional(is_odd, ir.create_graph(odd, number), ir.create_graph(lambda: None), [number])
         ops.repeat(ir.create_graph(step, total, number), 2, total, number)
         ops.add_(shard, collectives.replicated_reduce_scatter(table[:11], "add", None, True))
-    session = popxl.Session(ir)
+    session = popxl.Session(ir, "ipu_model")
     given = np.stack([np.arange(replicas), np.full(replicas, 2**33)])[:, mine]
     gained = 10 * numbers * (numbers % 2)
     with session:
@@ -111,7 +111,10 @@ def check_fault(replicas):
         stream = store(last)
         again = ir.create_graph(lambda: ops.host_store(stream, popxl.constant(True)))
         ops.conditional(last, again, ir.create_graph(lambda: None))
-    with popxl.Session(ir) as session, pytest.raises(popart.popart_runtime_error, match="used 2 times"):
+    with (
+        popxl.Session(ir, "ipu_model") as session,
+        pytest.raises(popart.popart_runtime_error, match="used 2 times"),
+    ):
         session.run()
 
 
