@@ -77,8 +77,8 @@ class Trainer:
             arrays = state.arrays()
             variables = programs.variables(arrays, arrays.__getitem__)
             weights = _weights(model, variables.adapter.to_dict())
-            names = list(state.adapter)
-            sums = _summed(Passes(model, low_memory), *map(ops.host_load, self._inputs), weights, names)
+            tokens, shares = map(ops.host_load, self._inputs)
+            sums = _summed(Passes(model, low_memory), tokens, shares, weights, list(state.adapter))
             means = {name: ops.collectives.replicated_all_reduce(t, "mean") for name, t in sums.items()}
             self._loss = host_store(means.pop("loss"))
             _update(variables, means, state.step, learning_rate)
@@ -109,16 +109,16 @@ def mean_loss(model: Frozen, stacks: Arrays, windows: Windows) -> float:
     with ir.main_graph, popxl.in_sequence():
         streams = [popxl.h2d_stream(windows.tokens.shape[1:], t) for t in (popxl.int32, popxl.float32)]
         weights = _weights(model, programs.variables(stacks, stacks.__getitem__).to_dict())
-        loss = host_store(Passes(model, low_memory=True).loss(*map(ops.host_load, streams), weights))
+        tokens, shares = map(ops.host_load, streams)
+        loss = host_store(Passes(model, low_memory=True).loss(tokens, shares, weights))
     session = programs.attached_session(ir)
     inputs = zip(windows.tokens, windows.shares(), strict=True)
     return sum(float(session.run(dict(zip(streams, window, strict=True)))[loss]) for window in inputs)
 
 
 def _weights(model: Frozen, stacks: Tensors) -> Tensors:
-    return {name: popxl.variable(x, name=name) for name, x in model.arrays.items()} | prefixed(
-        "layers", stacks
-    )
+    frozen = {name: popxl.variable(array, name=name) for name, array in model.arrays.items()}
+    return frozen | prefixed("layers", stacks)
 
 
 def _summed(passes: Passes, tokens: Tensor, shares: Tensor, weights: Tensors, names: list[str]) -> Tensors:
