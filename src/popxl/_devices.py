@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+OFFLINE_VARIABLE = "POPXL_OFFLINE_DEVICE"
 # The systems that a program can be compiled for without having one.
 _OFFLINE_SYSTEM = re.compile(r"ipu:?\d+|(ipu|bow)-(pod|m?2000)\w*|c600", re.IGNORECASE)
 
@@ -47,6 +48,11 @@ class DeviceInfo:
 
 def describe_device(kind: str, num_ipus: int = 1) -> DeviceInfo:
     """A detached device of the kind that a Session's `device_desc` names."""
+    if kind == "cpu" and num_ipus > 1:
+        raise ValueError(
+            f"The device 'cpu' stands for one IPU, and {num_ipus} are needed. Name 'ipu_model' or 'ipu_hw' "
+            "instead, which run on the same hardware."
+        )
     if kind in ("cpu", "ipu_model", "ipu_hw"):
         return DeviceInfo(DeviceType(kind), num_ipus)
     if isinstance(kind, str) and _OFFLINE_SYSTEM.fullmatch(kind):

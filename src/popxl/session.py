@@ -13,7 +13,7 @@ from popxl._compiler import blame, finite
 from popxl._compiler.ambiguity import check_unambiguous
 from popxl._compiler.compile import Executable, compile_afresh, compile_program
 from popxl._compiler.program import Program
-from popxl._devices import DeviceInfo, describe_device
+from popxl._devices import OFFLINE_VARIABLE, DeviceInfo, describe_device
 from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._logging import log
@@ -33,8 +33,9 @@ Inputs = Mapping[HostToDeviceStream, HostScalarTensor]
 class Session:
     """A compiled Ir. `with session:` puts its variables on the device, and fetches them at the end.
 
-    Every `device_desc` runs on JAX's devices, with the same results. With `int8_activations`,
-    products with 4-bit weights round their other operand to 8 bits, which is faster and less exact.
+    Every `device_desc` runs on JAX's devices, with the same results, but "cpu" refuses several replicas or
+    IPUs. With `int8_activations`, products with 4-bit weights round their other operand to 8 bits, which
+    is faster and less exact.
     With `check_finite`, a run raises `FloatingPointError` for the first op that makes a NaN or an infinity.
     With `profile`, the first ten runs are written to that file, as a trace that Perfetto opens.
     """
@@ -56,7 +57,7 @@ class Session:
         self._ir = ir
         self._program = Program(ir, int8_activations, check_finite)
         if not isinstance(device_desc, DeviceInfo):
-            device_desc = describe_device(device_desc, self._program.ipus)
+            device_desc = describe_device(os.environ.get(OFFLINE_VARIABLE) or device_desc, self._program.ipus)
         self._device = self._compiled_for = device_desc
         _dot.write_if_enabled("Final", self._program.graphs, ir._options)
         if ir._options.enableInplaceAmbiguityChecking:
@@ -219,6 +220,9 @@ class Session:
             wanted.append(self._own(tensor))
         if self.is_attached and self._host_is_stale and any(isinstance(t, Variable) for t in wanted):
             self.weights_to_host()
+        for variable in (t for t in wanted if isinstance(t, Variable)):
+            variable._reclaim()
+            variable._is_exposed = True
         return {t: layout.read_back(t) if isinstance(t, Variable) else t._data for t in wanted}
 
     def write_variable_data(self, tensor: Variable, data: HostScalarTensor) -> None:
@@ -237,6 +241,7 @@ class Session:
     def _set_host_copies(self, tensors: Mapping[Variable, HostScalarTensor]) -> None:
         arrays = [(variable, self._checked_data(variable, data)) for variable, data in tensors.items()]
         for variable, array in arrays:
+            variable._reclaim()
             variable._data[...] = array
 
     def _checked_data(self, variable: Variable, data: Any) -> np.ndarray:

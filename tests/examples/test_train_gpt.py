@@ -127,7 +127,7 @@ def accumulated_gradients(config, windows, pipelined):
         addons.transforms.repeat_graph.repeat_graph(ir.main_graph, steps)
     apply_pre_alias_patterns(ir)
 
-    with addons.TaskSession(inputs, [loss], state, ir=ir) as session:
+    with addons.TaskSession(inputs, [loss], state, ir=ir, device_desc="ipu_model") as session:
         tokens, labels = (gpt.for_replicas(config, part) for part in (windows[:, :-1], windows[:, 1:]))
         return session.run({inputs.tokens: tokens, inputs.labels: labels})[loss], snapshot(session)
 

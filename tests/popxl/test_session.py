@@ -110,6 +110,51 @@ def test_an_empty_ir_and_an_unknown_device_are_refused(ir):
     assert popxl.Session(ir, "ipu21")._device.type is popart.DeviceType.OfflineIpu
 
 
+@pytest.mark.parametrize(("replicas", "ipu"), [(2, 0), (1, 1)])
+def test_the_cpu_is_a_single_ipu_unless_an_offline_target_overrides_it(ir, monkeypatch, replicas, ipu):
+    ir.replication_factor = replicas
+    with popxl.ipu(ipu):
+        ops.init((), popxl.int32)
+    with pytest.raises(ValueError, match="2 are needed"):
+        popxl.Session(ir)
+    monkeypatch.setenv("POPXL_OFFLINE_DEVICE", "ipu2")
+    assert popxl.Session(ir)._device.type is popart.DeviceType.OfflineIpu
+
+
+@pytest.mark.parametrize("kind", ["array", "grouped", "mapped"])
+def test_an_edit_on_the_host_waits_for_an_upload_and_is_undone_by_a_fetch(ir, tmp_path, kind):
+    ir.replication_factor = 2
+    data = np.ones((2, 16) if kind == "grouped" else 16, np.float32)
+    if kind == "mapped":
+        data.tofile(tmp_path / "w")
+        data = np.memmap(tmp_path / "w", np.float32)
+    w = popxl.variable(data, replica_grouping=ir.replica_grouping(group_size=1 if kind == "grouped" else 2))
+    sink = store(ops.sum(w))
+    with popxl.Session(ir, "ipu_model") as session:
+        live = session.get_tensor_data(w)
+        for before, edit in [(1, 2), (2, 3)]:
+            live[...] = edit
+            assert session.run()[sink].tolist() == [16 * before] * 2
+            assert session.get_tensor_data(w) is live and (live == before).all()
+            live[...] = edit
+            session.weights_from_host()
+        assert session.run()[sink].tolist() == [48, 48]
+
+
+def test_a_device_does_not_see_what_other_sessions_and_low_level_writes_put_on_the_host(ir):
+    w, v = (popxl.variable(np.ones(16, np.float32)) for _ in range(2))
+    with popxl.in_sequence():
+        sink = store(ops.sum(w + v))
+        with popxl.Session(ir) as reader:
+            assert all(on_device.device.platform != "cpu" for on_device in reader._state.fixed) or {
+                on_device.unsafe_buffer_pointer() for on_device in reader._state.fixed
+            } == {w._data.ctypes.data, v._data.ctypes.data}
+            w += 1
+            run(ir)
+            reader._pb_session.writeWeights(popart.PyWeightsIO({v.id: np.zeros(16, np.float32)}))
+            assert reader.run()[sink] == 32
+
+
 def test_an_attached_device_is_never_detached(counters):
     device = popart.DeviceManager().createCpuDevice()
     device.attach()

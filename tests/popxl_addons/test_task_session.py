@@ -23,7 +23,9 @@ def values(session):
 def session_of(**variables):
     for variable in variables.values():
         ops.identity(variable)
-    return addons.TaskSession([], [], addons.NamedTensors(**variables), ir=popxl.gir())
+    return addons.TaskSession(
+        [], [], addons.NamedTensors(**variables), ir=popxl.gir(), device_desc="ipu_model"
+    )
 
 
 def test_streams_are_named_and_runs_are_counted():

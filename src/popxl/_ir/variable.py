@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from popxl._host_data import aligned_copy
 from popxl._ir.spec import Shape
 from popxl._ir.tensor import HostBacked, Tensor
 from popxl.replica_grouping import ReplicaGrouping
@@ -32,6 +33,10 @@ class Variable(HostBacked):
     _in_sync = True
     # What each replica held at the last fetch, where that is more than the host copy can say.
     _fetched_replicas: np.ndarray | None = None
+    # A device may be using the memory of `_data`, which has not changed since it was uploaded.
+    _is_lent = False
+    # The program has been given `_data`, and can edit it at any time.
+    _is_exposed = False
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
@@ -61,3 +66,15 @@ class Variable(HostBacked):
     @property
     def _memmap_arr(self) -> np.memmap | None:
         return self._data if isinstance(self._data, np.memmap) else None
+
+    def _lend(self) -> None:
+        """Let a device share the host copy, unless the program could edit it behind the device's back."""
+        mapped = self._memmap_arr
+        # A memmap without a file is how a program asks for its memory to be shared.
+        is_editable = self._is_exposed if mapped is None else mapped.filename and mapped.flags.writeable
+        self._is_lent = not is_editable
+
+    def _reclaim(self) -> None:
+        """Make the host copy safe to change, by leaving its old memory to any device that shares it."""
+        if self._is_lent and self._memmap_arr is None:
+            self._data, self._is_lent = aligned_copy(self._data), False

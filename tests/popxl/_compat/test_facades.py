@@ -95,7 +95,7 @@ def test_distributed_options_set_the_global_factor_and_streams_stay_local(ir):
     )
     with popxl.Session(ir, "ipu_model") as session:
         assert session.create_host_outputs()[sink].shape == (2, 3)
-        with pytest.raises(NotImplementedError, match="several processes"):
+        with pytest.raises(NotImplementedError, match="span processes"):
             session.run()
 
 

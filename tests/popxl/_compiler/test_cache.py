@@ -128,6 +128,15 @@ def test_the_cache_needs_hardware_and_a_path(cache):
     assert not cache.exists()
 
 
+def test_a_program_compiled_offline_is_a_hit_on_hardware(cache, capfd, monkeypatch):
+    monkeypatch.setenv("POPXL_OFFLINE_DEVICE", "ipu2")
+    train(device="cpu")
+    monkeypatch.delenv("POPXL_OFFLINE_DEVICE")
+    assert train() == -5
+    log = capfd.readouterr().err
+    assert (log.count(COMPILED), log.count(LOADED)) == (1, 1)
+
+
 def test_an_unusable_folder_is_only_a_warning(cache, capfd):
     cache.touch()
     assert train() == -5

@@ -15,7 +15,7 @@ def checked(build, x, replicas=1):
     with ir.main_graph, popxl.in_sequence():
         source, t = load(x.shape[1:] if replicas > 1 else x.shape, popxl.dtype.as_dtype(x))
         result = store(build(t))
-    with popxl.Session(ir, check_finite=True) as session:
+    with popxl.Session(ir, "ipu_model", check_finite=True) as session:
         return session.run({source: x})[result]
 
 
@@ -115,10 +115,10 @@ def test_each_run_is_judged_afresh_and_an_unchecked_program_has_no_checks():
     with ir.main_graph:
         source, x = load(())
         result = store(ops.sqrt(x))
-    with popxl.Session(ir, check_finite=True) as session:
+    with popxl.Session(ir, "ipu_model", check_finite=True) as session:
         with pytest.raises(FloatingPointError):
             session.run({source: np.float32(-1)})
         assert session.run({source: np.float32(9)})[result] == 3
     assert "stablehlo.select" not in Program(ir).lower().as_text()
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         assert np.isnan(session.run({source: np.float32(-1)})[result])

@@ -162,5 +162,5 @@ def test_float8_can_be_moved():
     with popxl.Ir(2).main_graph as graph:
         for function in MOVING:
             call_on_float8(function)
-    popxl.Session(graph.ir)
+    popxl.Session(graph.ir, "ipu_model")
     assert len(graph.tensors) > 2 * len(MOVING)

@@ -105,7 +105,7 @@ def test_the_full_matrix_is_never_in_memory_in_a_loop_of_training_steps(dim, rep
             return ops.call(backward.graph, call.outputs[0], inputs_dict=backward.inputs_dict(call))
 
         store(ops.repeat(ir.create_graph(step, *inputs), 3, *inputs)[0])
-    memory = popxl.Session(ir)._executable.memory_analysis()
+    memory = popxl.Session(ir, "ipu_model")._executable.memory_analysis()
     assert memory.temp_size_in_bytes < width * width // 4
 
 

@@ -49,7 +49,7 @@ def whole_buffer(buffer):
 
 
 def run(ir, inputs):
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         return session.run(inputs)
 
 
@@ -78,7 +78,7 @@ def test_each_mode_streams_accumulates_and_splits_the_seed(mode, steps):
             ops.host_store(expected_seeds, use)
 
     data = sample(steps, 4)
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         outputs = session.run({source: data})
     np.testing.assert_allclose(outputs[sink], 2 * data.cumsum(0), atol=1e-6)
     np.testing.assert_allclose(session.get_tensor_data(total), data.sum(0), atol=1e-6)
@@ -205,7 +205,7 @@ def test_gradients_over_rows_and_steps_match_torch(mode, recompute):
             back.graph.bind(state).call(row)
 
     data, incoming = sample(2, 6, 4)
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         outputs = session.run({xs: data, dys: incoming})
     kept = outputs[ys] != 0
     assert len(np.unique(kept, axis=0)) > 2

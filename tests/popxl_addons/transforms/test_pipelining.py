@@ -27,7 +27,7 @@ def zeros():
 
 
 def run(ir, inputs, runs=1):
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         return [session.run(inputs) for _ in range(runs)][-1], session
 
 

@@ -21,7 +21,7 @@ def test_the_main_graph_streams_and_updates_on_every_iteration():
     assert len(ir._pb_ir.getAllGraphs()) == 3
     assert total in ir.main_graph and x in body
     data = np.arange(8, dtype=np.float32).reshape(4, 2)
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         np.testing.assert_array_equal(session.run({source: data})[sink], 2 * data.cumsum(0))
         np.testing.assert_array_equal(session.get_tensor_data(total), 2 * data.sum(0))
 
@@ -50,7 +50,7 @@ def test_a_seed_variable_advances_over_iterations_and_runs():
         variable, seed = addons.seed_variable(7)
         seed += 1
     repeat_graph(ir.main_graph, 5)
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         session.run()
         session.run()
     np.testing.assert_array_equal(session.get_tensor_data(variable), popxl.create_seeds(7, replicas=2) + 10)
