@@ -1,6 +1,6 @@
 """Modules, layers, transforms and checkpoints for building and training models in PopXL."""
 
-from popxl_addons import _checkout, array_munging, layers, module, ops, optimizers, transforms
+from popxl_addons import _checkout, array_munging, layers, module, ops, optimizers, patterns, rts, transforms
 from popxl_addons.array_munging import (
     handle_negative_axis,
     pad_axis,

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 
 import popxl
+from popxl_addons._io_tiles import hinting_io_tiles
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 
 
 def mapping_graph(
-    graph_name: str, tensors: NamedTensors, function: Callable[[str, popxl.Tensor], popxl.Tensor]
+    graph_name: str,
+    tensors: NamedTensors,
+    function: Callable[[str, popxl.Tensor], popxl.Tensor],
+    use_io_tiles: bool,
 ) -> tuple[GraphWithNamedArgs, list[str]]:
     """A graph with a named input like each of `tensors`, and `function(name, input)` as the outputs.
 
@@ -16,7 +20,7 @@ def mapping_graph(
     """
     names, examples = tensors.unpack()
     graph = popxl.gir().create_empty_graph(graph_name)
-    with graph:
+    with graph, hinting_io_tiles(use_io_tiles):
         inputs = [
             popxl.graph_input(t.shape, t.dtype, name, meta_shape=t.meta_shape)
             for name, t in zip(names, examples, strict=True)

@@ -1,6 +1,6 @@
 """Remote buffers for trees of tensors, and the graphs that load and store them.
 
-`use_io_tiles` has no effect anywhere here.
+`use_io_tiles` is only recorded.
 """
 
 import math
@@ -9,6 +9,7 @@ from numbers import Integral
 
 import popxl
 from popxl import RemoteBuffer, ops
+from popxl_addons._io_tiles import hinting_io_tiles
 from popxl_addons.dot_tree import DotTree
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
@@ -102,9 +103,9 @@ def load_remote(
     buffers: NamedRemoteBuffers, entry: int | popxl.Tensor = 0, use_io_tiles: bool = False
 ) -> NamedTensors:
     """One entry of each of `buffers`, under the same names."""
-    return NamedTensors.from_dict(
-        {name: ops.remote_load(buffer, entry, name) for name, buffer in zip(*buffers.unpack(), strict=True)}
-    )
+    with hinting_io_tiles(use_io_tiles):
+        loaded = {name: ops.remote_load(b, entry, name) for name, b in zip(*buffers.unpack(), strict=True)}
+    return NamedTensors.from_dict(loaded)
 
 
 def store_remote(
@@ -115,9 +116,10 @@ def store_remote(
 ) -> None:
     """Overwrite one entry of each of `buffers` with the tensor of the same name, where there is one."""
     given = tensors.to_dict()
-    for name, buffer in zip(*buffers.unpack(), strict=True):
-        if name in given:
-            ops.remote_store(buffer, entry, given[name])
+    with hinting_io_tiles(use_io_tiles):
+        for name, buffer in zip(*buffers.unpack(), strict=True):
+            if name in given:
+                ops.remote_store(buffer, entry, given[name])
 
 
 def _reserve(buffers: NamedRemoteBuffers, entries: int) -> None:
@@ -135,7 +137,8 @@ def load_remote_graph(
     _reserve(buffers, entries)
     graph = popxl.gir().create_empty_graph("load_remote")
     with graph:
-        names, loaded = load_remote(buffers, popxl.graph_input((), popxl.int32, "load_index")).unpack()
+        entry = popxl.graph_input((), popxl.int32, "load_index")
+        names, loaded = load_remote(buffers, entry, use_io_tiles).unpack()
         for t in loaded:
             popxl.graph_output(t)
     return GraphWithNamedArgs(graph), list(names)
@@ -157,5 +160,5 @@ def store_remote_graph(
             for name, b in zip(*buffers.unpack(), strict=True)
         }
         args = NamedTensors.from_dict(inputs)
-        store_remote(buffers, args, entry)
+        store_remote(buffers, args, entry, use_io_tiles)
     return GraphWithNamedArgs(graph, args)

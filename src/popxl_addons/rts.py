@@ -1,12 +1,13 @@
 """Replicated tensor sharding: each replica of a group keeps one flat shard of a tensor.
 
-`use_io_tiles` has no effect anywhere here.
+`use_io_tiles` is only recorded.
 """
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, TensorSpec
 from popxl.ops import collectives
 from popxl.ops.collectives.collectives import CollectiveOps
+from popxl_addons._io_tiles import hinting_io_tiles
 from popxl_addons._mapping_graph import mapping_graph
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
@@ -38,7 +39,8 @@ def gather_replica_sharded_tensor(
     """The whole tensor, of shape `t.meta_shape`, from the shards in a group; `t` itself if it is no shard."""
     if not t.meta_shape:
         return t
-    return collectives.replicated_all_gather(t, group=replica_group, output_shape="meta_shape")
+    with hinting_io_tiles(use_io_tiles):
+        return collectives.replicated_all_gather(t, group=replica_group, output_shape="meta_shape")
 
 
 def all_gather_replica_sharded_graph(
@@ -53,7 +55,7 @@ def all_gather_replica_sharded_graph(
         group = None if replica_groups is None else replica_groups[name]
         return gather_replica_sharded_tensor(t, replica_group=None if group is None else group.const_rg)
 
-    return mapping_graph("all_gather", tensors, gather)
+    return mapping_graph("all_gather", tensors, gather, use_io_tiles)
 
 
 def reduce_replica_sharded_tensor(
@@ -93,4 +95,5 @@ def reduce_replica_sharded_graph(
         "reduce",
         tensors,
         lambda name, t: reduce_replica_sharded_tensor(t, op, replica_group, groups.get(name)),
+        use_io_tiles,
     )

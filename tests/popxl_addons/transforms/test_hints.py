@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 
 import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl.extend import ops_of
+from popxl_addons.ops.replicated_strided_collectives import replicated_all_reduce_strided_graph
 
 
 def products(x):
@@ -42,3 +44,20 @@ def test_the_fully_connected_flag_is_recorded():
     for change, flag in [(addons.enable_fc_pass, True), (addons.disable_fc_pass, False)]:
         change(ir)
         assert [op.useFullyConnectedPass() for op in inner._pb_graph.getOps()[::2]] == [flag] * 3
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_the_use_of_io_tiles_is_recorded_and_constrains_nothing(wanted):
+    with popxl.Ir(2).main_graph:
+        buffers = addons.remote.NamedRemoteBuffers(w=popxl.replica_sharded_buffer((4,), popxl.float32))
+        shards = addons.remote.load_remote(buffers, use_io_tiles=wanted)
+        shards.w + popxl.constant(1.0) * 2
+        graphs = [
+            addons.load_remote_graph(buffers, use_io_tiles=wanted)[0],
+            addons.store_remote_graph(buffers, use_io_tiles=wanted),
+            addons.rts.all_gather_replica_sharded_graph(shards, use_io_tiles=wanted)[0],
+            addons.rts.reduce_replica_sharded_graph(shards, use_io_tiles=wanted)[0],
+            replicated_all_reduce_strided_graph(shards, use_io_tiles=wanted)[0],
+        ]
+    for graph in graphs:
+        assert {op.hints.get("use_io_tiles", False) for op in ops_of(graph.graph)} == {wanted}

@@ -95,6 +95,8 @@ def replicated_all_reduce_strided_graph(
 ) -> tuple[GraphWithNamedArgs, list[str]]:
     """A graph that all-reduces a named input like each of `tensors`, and the sorted names of its outputs.
 
-    `use_io_tiles` has no effect.
+    `use_io_tiles` is only recorded.
     """
-    return mapping_graph("all_reduce", tensors, lambda _, t: replicated_all_reduce_strided(t, op, group))
+    return mapping_graph(
+        "all_reduce", tensors, lambda _, t: replicated_all_reduce_strided(t, op, group), use_io_tiles
+    )
