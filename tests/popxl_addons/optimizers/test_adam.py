@@ -56,12 +56,12 @@ def test_a_first_step_with_a_float16_moment_is_close_to_torch(tensors):
     assert (state.first_order.dtype, state.second_order.dtype) == (np.float16, np.float32)
 
 
-def test_a_float16_moment_is_updated_from_float16_operands():
+def test_a_float16_moment_is_updated_in_float16_arithmetic():
     _, state = train(START, GRADS, lr=0.1)
     expected = np.zeros(START.shape, "float16")
-    kept, taken = np.float16([0.9, 0.1]).astype("float32")
+    kept, taken = np.float16([0.9, 0.1])
     for grad in GRADS.astype("float16"):
-        expected = (kept * expected + taken * grad).astype("float16")
+        expected = kept * expected + taken * grad
     np.testing.assert_array_equal(state.first_order, expected)
 
 

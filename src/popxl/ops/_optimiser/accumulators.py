@@ -32,7 +32,7 @@ def _accumulate(t: jax.Array, x: jax.Array, f: LoweredScalar, kind: str, squared
     if kind == "moving_average":
         # Adam's bias correction divides by the rounded `1 - f`, and has to cancel this factor.
         x, kept, taken = (rounded(value, like=t) for value in (x, scalar(f), 1 - scalar(f)))
-        return kept * old + taken * (x * x if squared else x)
+        return rounded(kept * old, like=t) + rounded(taken * (x * x if squared else x), like=t)
     if kind == "mean":
         share = 1 / (scalar(f) + 1)
         return (1 - share) * old + share * x
