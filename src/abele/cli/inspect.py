@@ -15,6 +15,7 @@ def inspect(
     arguments: Annotated[list[str] | None, Argument(help="The script's own arguments, after `--`.")] = None,
     output: Annotated[Path, Option(dir_okay=False, help="The page to write.")] = Path("report.html"),
     session: Annotated[int, Option(min=1, help="Which of the script's Sessions to stop at.")] = 1,
+    compile: Annotated[bool, Option(help="Compile the program, to report its memory and kernels.")] = True,
 ) -> None:
     """Run SCRIPT until it makes a Session, and write a page on its graphs, variables, memory and kernels."""
     # Imported here because it brings in `unittest`, which would slow the start of the other verbs.
@@ -27,7 +28,7 @@ def inspect(
         raise AbeleError(f"The report would replace {script}. Give --output another name.")
     if not destination.parent.is_dir():
         raise AbeleError(f"Cannot write {output}: there is no folder {output.parent}.")
-    report = render(*program_of(script.absolute(), arguments or [], session), title=script.name)
+    report = render(*program_of(script.absolute(), arguments or [], session), script.name, compile)
     try:
         report.save(destination)
     except OSError as error:

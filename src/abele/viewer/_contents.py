@@ -19,11 +19,11 @@ from popxl_addons.performance_utils import evaluate_FLOPs
 Json = dict[str, Any]
 
 
-def contents(ir: popxl.Ir, int8_activations: bool) -> Json:
+def contents(ir: popxl.Ir, int8_activations: bool, compile: bool) -> Json:
     """The graphs that the main graph reaches, the variables, and what compiling shows."""
     reached = set(ir.main_graph._reachable())
     graphs = [g for g in graphs_of(ir.main_graph) if g in reached and not g._is_loop_wrapper]
-    analysis = analyse(ir, int8_activations)
+    analysis = analyse(ir, int8_activations) if compile else Analysis()
     describer = _Describer(graphs, analysis)
     return {
         "graphs": [describer.graph(graph) for graph in graphs],
@@ -33,6 +33,7 @@ def contents(ir: popxl.Ir, int8_activations: bool) -> Json:
         "memory": analysis.memory,
         "device": jax.devices()[0].device_kind,
         "kernelPath": kernel_name(),
+        "isCompiled": compile and not analysis.error,
         "error": analysis.error,
     }
 

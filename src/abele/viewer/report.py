@@ -12,8 +12,11 @@ from string import Template
 import popxl
 from abele.viewer._contents import contents
 
-_SCRIPTS = ("vendor/dagre.min.js.LEGAL.txt", "vendor/dagre.min.js", "page/dom.js", "page/drawing.js")
-_SCRIPTS += ("page/details.js", "page/tables.js", "page/main.js")
+_SCRIPTS = (
+    "vendor/dagre.min.js.LEGAL.txt",
+    "vendor/dagre.min.js",
+    *(f"page/{name}.js" for name in ("dom", "drawing", "details", "tables", "main")),
+)
 
 
 class Report:
@@ -33,27 +36,31 @@ class Report:
         )
 
 
-def inspect(program: popxl.Ir | popxl.Session, *, title: str = "PopXL program") -> Report:
+def inspect(
+    program: popxl.Ir | popxl.Session, *, title: str = "PopXL program", compile: bool = True
+) -> Report:
     """A report on the graphs, variables, FLOPs, memory and kernels of an Ir or a Session.
 
     The program is compiled but not run, and is left as it is. If it does not compile, the report
-    gives the error in place of the compiler's figures.
+    gives the error in place of the compiler's figures. Without `compile` the report is quicker to make,
+    and lacks memory and kernels.
     """
     if isinstance(program, popxl.Session):
-        return render(program.ir, program._program.int8_activations, title)
+        return render(program.ir, program._program.int8_activations, title, compile)
     if not isinstance(program, popxl.Ir):
         raise TypeError(f"inspect takes a popxl.Ir or a popxl.Session, not {type(program).__name__}.")
-    return render(program, False, title)
+    return render(program, False, title, compile)
 
 
-def render(ir: popxl.Ir, int8_activations: bool, title: str) -> Report:
+def render(ir: popxl.Ir, int8_activations: bool, title: str, compile: bool) -> Report:
     """The report on `ir`, as a Session with that setting would compile it."""
     script = "\n".join(map(_resource, _SCRIPTS))
+    data = json.dumps(contents(ir, int8_activations, compile), separators=(",", ":"))
     page = Template(_resource("page/index.html")).substitute(
         title=html.escape(title),
         style=_resource("page/style.css"),
         # Without a `<`, no name can end the element that holds the data.
-        data=json.dumps(contents(ir, int8_activations), separators=(",", ":")).replace("<", "\\u003c"),
+        data=data.replace("<", "\\u003c"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

@@ -70,6 +70,8 @@ def test_ops_are_laid_out_apart_and_a_long_graph_has_pages(show, model):
     # Three for each layer, two to load, four for the last product and one to store.
     assert page.locator(".op").count() == 97 - 80
     assert page.locator(".op.unfused").count() == 1
+    page.select_option("#pager select", "ops 1 to 80 of 97")
+    assert page.locator(".op").count() == 80
 
 
 def test_a_call_opens_and_an_op_shows_its_shapes_and_line(show, model):

@@ -110,6 +110,12 @@ def test_a_program_that_does_not_compile_is_still_shown():
     assert "cannot be carried" in data["error"] and len(data["graphs"]) == 2
 
 
+def test_without_compiling():
+    data = data_of(abele.inspect(ir_of(lambda x: x @ compressed_weight()), compile=False).html)
+    assert (data["isCompiled"], data["memory"]) == (False, {})
+    assert [(op["flops"], op["unfused"]) for op in products(data)] == [(4 * WIDTH * WIDTH, None)]
+
+
 def test_a_session_gives_the_same_page_for_a_file_or_a_notebook(tmp_path):
     ir = ir_of(ops.relu)
     report = abele.inspect(ir, title="größe")

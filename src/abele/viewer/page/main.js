@@ -50,6 +50,14 @@ function zoomToFit(smallest) {
   zoomTo(Math.max(smallest, Math.min(1, (byId("canvas").clientWidth - 20) / width)));
 }
 
+function pageMenu(count, page, choose) {
+  const stretch = (_, index) => `ops ${index * OPS_PER_PAGE + 1} to ${Math.min(count, (index + 1) * OPS_PER_PAGE)} of ${count}`;
+  const options = Array.from({ length: Math.ceil(count / OPS_PER_PAGE) }, stretch).map((text) => element("option", {}, text));
+  const menu = element("select", { "aria-label": "Ops shown", change: () => choose(menu.selectedIndex) }, options);
+  menu.selectedIndex = page;
+  return menu;
+}
+
 function show(path, page = 0) {
   Object.assign(view, { path, page });
   const graph = path.at(-1);
@@ -62,7 +70,7 @@ function show(path, page = 0) {
     "pager",
     graph.ops.length > OPS_PER_PAGE && [
       turn("Earlier", -1, page > 0),
-      `ops ${first + 1} to ${first + ops.length} of ${graph.ops.length}`,
+      pageMenu(graph.ops.length, page, (chosen) => show(path, chosen)),
       turn("Later", 1, first + ops.length < graph.ops.length),
     ],
   );

@@ -28,7 +28,7 @@ function listCosts() {
   fill(
     "costs",
     element("h2", {}, `Memory on one device (${program.device}), as XLA plans it`),
-    memory.length ? table(["Use", "Size"], memory) : element("p", {}, "XLA gave no figures."),
+    memory.length ? table(["Use", "Size"], memory) : element("p", {}, program.isCompiled ? "XLA gave no figures." : "The program was not compiled."),
     element("h2", {}, `${flops(total)} in a run on ${counted(program.replicas, "replica")}`),
     element("p", {}, "Matmuls, group and layer norms and the four arithmetic ops are counted, through calls and loops but not conditionals."),
     table(["Op", "Work", "Share"], types.map(([type, n]) => [type, flops(n), `${((100 * n) / (total || 1)).toFixed(1)}%`])),
@@ -40,7 +40,7 @@ function listKernels() {
     const rows = allOps.filter((op) => op[key]).map((op) => [opEntry(op), op[key]]);
     return [element("h2", {}, `${title}: ${rows.length}`), rows.length && table(["Op", heading], rows)];
   };
-  if (program.error) return fill("kernels", element("p", {}, "Kernels are chosen when the program compiles."));
+  if (!program.isCompiled) return fill("kernels", element("p", {}, "The program was not compiled, so no kernels were chosen."));
   fill(
     "kernels",
     section("Products with compressed weights that are not fused", "Reason", "unfused"),
