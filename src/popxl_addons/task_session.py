@@ -201,7 +201,9 @@ class TaskSession(popxl.Session):
     def _overwrite(self, values: Mapping[Variable, np.ndarray]) -> None:
         if values:
             # A write uploads every host copy, so the others must be current.
-            self.get_tensors_data(v for v in self.ir.main_graph.variables if v not in values)
+            others = (v for v in self.ir.main_graph.variables if v not in values)
+            if self.is_attached and not all(v.in_sync_with_ipu for v in others):
+                self.weights_to_host()
             self.write_variables_data(values)
 
 
