@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -16,6 +17,9 @@ from popxl._runtime import shards
 from popxl.errors import popart_runtime_error
 from popxl.streams import DeviceToHostStream, Stream
 from popxl.utils import to_numpy
+
+# Below this, a copy is quicker.
+_LEAST_BYTES_TAKEN_OVER = 2**16
 
 
 class HostIo:
@@ -100,7 +104,7 @@ class HostIo:
     def to_host(self, results: list[jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
         """New arrays of a run's results."""
         return {
-            stream: np.array(self._local(result))
+            stream: _taken_over(self._local(result))
             .reshape(self.host_shape(stream.shape))
             .view(stream.dtype.as_numpy())
             for stream, result in zip(self.outputs, results, strict=True)
@@ -119,6 +123,15 @@ class HostIo:
 
     def _local(self, result: jax.Array) -> np.ndarray:
         return shards.to_stream(self._spread, result) if self._spread.devices else np.asarray(result)
+
+
+def _taken_over(result: np.ndarray) -> np.ndarray:
+    """A writable array of a result that nothing else will read, in the same memory if it is large."""
+    if result.nbytes < _LEAST_BYTES_TAKEN_OVER:
+        return np.array(result)
+    # JAX marks its memory read-only, but XLA gives each result of each run a buffer of its own.
+    interface = result.__array_interface__ | {"data": (result.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=result))
 
 
 def _as_input(data: Any, stream: Any, downcast: bool) -> np.ndarray:

@@ -1,0 +1,35 @@
+import gc
+
+import numpy as np
+import pytest
+
+import popxl
+from popxl import ops
+from tests.harness import load, store
+
+
+@pytest.mark.parametrize("size", [16, 2**15])
+def test_each_result_is_the_callers_own(size):
+    """Even where it is an input, a variable, a constant or another result, unchanged."""
+    spare = np.ones(size + 16, np.float32)
+    # XLA reads an input in place if it is aligned.
+    data = spare[-spare.ctypes.data % 64 // 4 :][:size]
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        stream, x = load((size,))
+        fixed, counter = popxl.variable(data * 2), popxl.variable(data * 0)
+        ops.var_updates.accumulate_(counter, x)
+        outputs = [store(t) for t in (x, x, fixed, popxl.constant(data * 3), counter, counter)]
+    kept = []
+    with popxl.Session(ir, "ipu_model") as session:
+        for run in (1, 2, 3):
+            results = session.run({stream: data})
+            for output, expected in zip(outputs, [1, 1, 2, 3, run, run], strict=True):
+                np.testing.assert_array_equal(results[output], expected)
+                results[output][:] = -len(kept)
+                kept.append(results[output])
+    del session, results
+    gc.collect()
+    np.testing.assert_array_equal(data, 1)
+    for number, result in enumerate(kept):
+        np.testing.assert_array_equal(result, -number)
