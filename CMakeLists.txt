@@ -31,6 +31,8 @@ add_library(abele_kernels MODULE
   csrc/conv/sweep.cc
   csrc/conv/tiling.cc
   csrc/conv/weight_gradient.cc
+  csrc/dense/handler.cc
+  csrc/dense/multiply.cc
   csrc/matmul/handler.cc
   csrc/matmul/float32/multiply.cc
   csrc/matmul/rounded/multiply.cc)
@@ -43,6 +45,7 @@ function(add_instruction_set name)
   add_library(routines_${name} OBJECT
     csrc/attention/routines.cc
     csrc/conv/routines.cc
+    csrc/dense/routines.cc
     csrc/matmul/float32/routines.cc
     csrc/matmul/rounded/routines.cc)
   target_compile_definitions(routines_${name} PRIVATE ABELE_TARGET=${name} ABELE_TARGET_${name})

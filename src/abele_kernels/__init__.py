@@ -2,6 +2,7 @@
 
 from abele_kernels._attention import cached_attention
 from abele_kernels._convolution import ConvGeometry, conv_data_gradient, conv_weight_gradient, convolve
+from abele_kernels._dense import dense_matmul
 from abele_kernels._int4 import int4_decompress, int4_matmul
 from abele_kernels._int8 import int8_decompress, int8_matmul
 from abele_kernels._selection import available_kernels, kernel_name
@@ -13,6 +14,7 @@ __all__ = [
     "conv_data_gradient",
     "conv_weight_gradient",
     "convolve",
+    "dense_matmul",
     "int4_decompress",
     "int4_matmul",
     "int8_decompress",

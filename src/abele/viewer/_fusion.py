@@ -39,7 +39,7 @@ class _Search:
             return None
         if all(compressed):
             return "Both operands are compressed, so the left one is decompressed whole."
-        if product in self._analysis.kernels:
+        if self._analysis.kernels.get(product) not in (None, "dense_matmul"):
             return None
         if kernel_name() == "xla":
             return "No native kernel is in use (see `abele devices`), so XLA decompresses it in blocks."

@@ -10,6 +10,7 @@ from popxl._compiler.scope import OBSERVER
 from popxl._ir.deferred import Deferred, Value
 from popxl._ir.op import Op
 from popxl._ir.tensor import Tensor
+from popxl._ir.transposed import as_stored
 from popxl.errors import popart_exception
 from popxl.ir import Ir
 
@@ -38,7 +39,7 @@ class Analysis:
 
     def observe(self, op: Op, operands: Sequence[Value]) -> None:
         for tensor, value in zip(op.inputs, operands, strict=True):
-            (self.deferred if isinstance(value, Deferred) else self.arrays).add(tensor)
+            (self.deferred if isinstance(as_stored(value), Deferred) else self.arrays).add(tensor)
 
 
 def analyse(ir: Ir, int8_activations: bool) -> Analysis:

@@ -16,6 +16,7 @@ from popxl._ir.effects import Effects
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
 from popxl._ir.slots import Counter, InputData, RemoteData, Slot
+from popxl._ir.transposed import as_stored
 
 if TYPE_CHECKING:
     from popxl._compiler.scope import Scope
@@ -65,7 +66,7 @@ def note_site(scope: Scope, site: Op, was_clean: jax.Array, iteration: jax.Array
 
 def check_results(scope: Scope, op: Op, operands: Sequence[Value], results: Sequence[Value]) -> None:
     """Record `op` if it is the first to give a NaN, or to turn finite values into an infinity."""
-    if not any(map(_is_float, results)):
+    if not any(_is_float(as_stored(result)) for result in results):
         return
     # An infinity that comes from outside is taken to be meant, as in an attention mask.
     given_infinity = _loads(op) | scope.replicas.any(_holds(jnp.isinf, operands))
@@ -92,7 +93,7 @@ def _is_float(value: Value) -> bool:
 
 def _holds(test: Callable[..., jax.Array], values: Sequence[Value]) -> jax.Array:
     found = jnp.bool_(False)
-    for value in filter(_is_float, values):
+    for value in filter(_is_float, map(as_stored, values)):
         found |= test(value).any()
     return found
 

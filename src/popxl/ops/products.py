@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from abele_kernels import dense_matmul
 from popxl import dtypes
+from popxl._compiler.scope import widened
 from popxl._ir.context import CONTEXT
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.gradients import GradOp
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
+from popxl._ir.transposed import Transposed, as_stored
 from popxl.errors import popart_exception
 from popxl.ops._rules import broadcast_shape, memory_hint
 from popxl.ops.shapes import RESHAPE, transpose
@@ -43,25 +46,49 @@ def _infer(lhs: Tensor, rhs: Tensor, output_type: dtypes.dtype | None) -> Tensor
     return TensorSpec(product_shape(lhs.shape, rhs.shape), output_type or lhs.dtype)
 
 
+def _is_compressed(value: Value) -> bool:
+    return isinstance(as_stored(value), Deferred)
+
+
+def _multiply_arrays(lhs: Value, rhs: Value) -> jax.Array:
+    left, right = dense(as_stored(lhs)), dense(as_stored(rhs))
+    if not all(x.dtype in (jnp.float32, jnp.float16) for x in (left, right)):
+        return jnp.matmul(widened(dense(lhs)), widened(dense(rhs)), precision=lax.Precision.HIGHEST)
+    return dense_matmul(
+        left, right, left_transposed=isinstance(lhs, Transposed), right_transposed=isinstance(rhs, Transposed)
+    )
+
+
 def multiply(lhs: Value, rhs: Value) -> jax.Array:
-    """`lhs @ rhs`, through the kernel of a deferred matrix if one of them is that."""
-    if isinstance(lhs, Deferred) and not isinstance(rhs, Deferred) and (flipped := lhs.transpose((1, 0))):
-        return multiply(rhs, flipped) if rhs.ndim == 1 else multiply(rhs.mT, flipped).mT
+    """`lhs @ rhs`, through the kernel of a compressed matrix if one of them is that. Float16 is widened."""
+    if isinstance(lhs, Deferred) and _is_compressed(lhs):
+        if not _is_compressed(rhs) and (flipped := lhs.transpose((1, 0))):
+            rhs = dense(rhs)
+            return multiply(rhs, flipped) if rhs.ndim == 1 else multiply(rhs.mT, flipped).mT
+        lhs = dense(lhs)
+    if not isinstance(rhs, Deferred) and rhs.ndim == 1:
+        return multiply(lhs, rhs[:, None])[..., 0]
+    if isinstance(lhs, Transposed) and not _is_compressed(rhs):
+        return _multiply_arrays(lhs, rhs)
     lhs = dense(lhs)
-    # XLA is slow where only one side has batch axes, so those become rows.
+    # Where only one side has batch axes, they are faster as rows.
     rows = lhs.reshape(math.prod(lhs.shape[:-1]), lhs.shape[-1])
     if isinstance(rhs, Deferred) and (product := rhs.premultiply(rows.astype(jnp.float32))) is not None:
         return product.reshape(*lhs.shape[:-1], product.shape[-1])
-    rhs = dense(rhs)
-    if rhs.ndim == 2:
-        return jnp.matmul(rows, rhs, precision=lax.Precision.HIGHEST).reshape(*lhs.shape[:-1], rhs.shape[-1])
-    return jnp.matmul(lhs, rhs, precision=lax.Precision.HIGHEST)
+    rhs = dense(rhs) if _is_compressed(rhs) else rhs
+    if dense(as_stored(rhs)).ndim == 2:
+        product = _multiply_arrays(rows, rhs)
+        return product.reshape(*lhs.shape[:-1], product.shape[-1])
+    return _multiply_arrays(rows, rhs)[..., 0, :] if lhs.ndim == 1 else _multiply_arrays(lhs, rhs)
 
 
 def _matmul(lhs: Value, rhs: Value, output_type: dtypes.dtype | None) -> jax.Array:
-    if output_type and not isinstance(lhs, Deferred):
+    left = as_stored(lhs)
+    if output_type and not isinstance(left, Deferred):
         # Integers would wrap in their own type, before the result is converted.
-        lhs = lhs.astype(jnp.promote_types(lhs.dtype, output_type.on_device))
+        wide = jnp.promote_types(left.dtype, output_type.on_device)
+        if (left.dtype, wide) != (jnp.float16, jnp.float32):
+            lhs = Transposed(left.astype(wide)) if isinstance(lhs, Transposed) else left.astype(wide)
     return multiply(lhs, rhs)
 
 
@@ -89,7 +116,7 @@ def _grad(op: GradOp, dy: Tensor) -> tuple[Tensor, Tensor]:
     return da, _shaped(db, *db.shape[:-1]) if rhs.rank == 1 and db.rank > 1 else db
 
 
-MATMUL = Primitive("MatMul", _infer, _matmul, grad=_grad, widen=True, accepts_deferred=True)
+MATMUL = Primitive("MatMul", _infer, _matmul, grad=_grad, numeric=True, accepts_deferred=True)
 
 
 def matmul(

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from popxl._ir.deferred import Deferred, Value
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
+from popxl._ir.transposed import transposed
 from popxl.errors import popart_exception
 from popxl.ops._rules import required_tensor
 
@@ -23,16 +23,10 @@ def _reshaped(t: Tensor, shape: Shape) -> TensorSpec:
     return TensorSpec(shape, t.dtype)
 
 
-def _transposed(t: Tensor, permutation: Shape) -> TensorSpec:
+def _permuted(t: Tensor, permutation: Shape) -> TensorSpec:
     if sorted(permutation) != list(range(t.rank)):
         raise popart_exception(f"{permutation} does not list each of the {t.rank} axes once.")
     return TensorSpec(tuple(t.shape[axis] for axis in permutation), t.dtype)
-
-
-def _transpose(x: Value, permutation: Shape) -> Value:
-    if isinstance(x, Deferred):
-        return x.transpose(permutation) or x.dense().transpose(permutation)
-    return x.transpose(permutation)
 
 
 def _inverse(permutation: Shape) -> Shape:
@@ -49,8 +43,8 @@ RESHAPE: Primitive = Primitive(
 RESHAPE_ = RESHAPE.as_view(lambda new, old, shape: [new.reshape(old.shape)])
 TRANSPOSE = Primitive(
     "Transpose",
-    _transposed,
-    _transpose,
+    _permuted,
+    transposed,
     grad=lambda op, dy: transpose(dy, _inverse(op.attrs["permutation"])),
     accepts_deferred=True,
 )
