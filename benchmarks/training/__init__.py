@@ -1,0 +1,1 @@
+"""Convolution, training and compilation, beside PyTorch or a plain case of the same work."""
