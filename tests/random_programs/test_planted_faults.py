@@ -1,4 +1,4 @@
-"""The search can fail: it finds each of these faults in lowering, which it does not find without them."""
+"""The search can fail: it finds each of these faults in lowering."""
 
 import dataclasses
 
