@@ -60,7 +60,7 @@ def sizes() -> Iterator[Result]:
     ir, data = popxl.Ir(8), np.ones(1 << 20, np.float32)
     with ir.main_graph:
         host_store(popxl.ops.sum(popxl.variable(data)))
-    with popxl.Session(ir) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         held = sum(part.data.nbytes for array in session._state.fixed for part in array.addressable_shards)
     once = _DEVICES * data.nbytes
     work = f"An unmodified variable of 8 replicas on {_DEVICES} devices"
@@ -71,7 +71,7 @@ def _seconds_to_compile(replicas: int) -> float:
     ir = abele_ir(replicas, batch=8 * replicas, sharded=True)[0]
     jax.clear_caches()
     started = time.perf_counter()
-    popxl.Session(ir)
+    popxl.Session(ir, "ipu_model")
     return time.perf_counter() - started
 
 

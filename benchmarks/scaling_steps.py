@@ -84,7 +84,7 @@ def run_abele(options: argparse.Namespace) -> None:
     import popxl
 
     ir, stream, moments = abele_ir(popdist.getNumTotalReplicas(), options.batch, options.sharded)
-    with popxl.Session(ir, weights_to_host_on_exit=False) as session:
+    with popxl.Session(ir, "ipu_model", weights_to_host_on_exit=False) as session:
         inputs = {stream: _random(*session._full_input_shape(stream.shape))}
         figures = _measure(lambda: session.run(inputs), options.steps)
         arrays = dict(zip(session._program.updated, session._state.updated, strict=True))

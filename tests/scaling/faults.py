@@ -13,7 +13,7 @@ fault = sys.argv[1] if popdist.getInstanceIndex() == 1 else None
 ir = popxl.Ir("popdist")
 with ir.main_graph:
     store(ops.collectives.replicated_all_reduce(popxl.variable(1.0), "max" if fault == "differ" else "add"))
-with popxl.Session(ir) as session:
+with popxl.Session(ir, "ipu_model") as session:
     session.run()
     print("running", os.getpid())
     if fault == "raise":
