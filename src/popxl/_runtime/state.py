@@ -54,9 +54,9 @@ class DeviceState:
 
     def fetch(self) -> None:
         """Overwrite the host copy of every variable that a run or the host can have changed."""
-        for key, array in zip(self._program.fixed, self.fixed, strict=self.is_loaded):
-            if isinstance(key, Tensor) and not self._program.residents[key]._is_lent:
-                self._undo_host_edits(key, array)
+        for fixed, array in zip(self._program.fixed, self.fixed, strict=self.is_loaded):
+            if isinstance(fixed, Tensor) and not self._program.residents[fixed]._is_lent:
+                self._undo_host_edits(fixed, array)
         for key, array in zip(self._program.updated, self.updated, strict=self.is_loaded):
             if isinstance(key, Tensor):
                 self._fetch(self._program.residents[key], self._by_replica(array))
