@@ -37,21 +37,19 @@ def test_a_script_gets_its_arguments_its_input_and_its_replicas(tmp_path):
     assert process.stdout == "[0] 3 ['--replicas', '$x'] typed\n"
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("raise", r"\[1\] KeyError: 'on purpose'.*abele: instance 1 failed with status 1\.\n$"),
-        ("die", r"abele: instance 1 was killed"),
-        (
-            "differ",
-            r"instance 0 is about to compile program (\w+) .*instance 1 is about to compile program (?!\1)",
-        ),
-        ("stop early", r"instance 0 is about to run.*instance 1 is about to fetch"),
-    ],
-)
-def test_a_fault_in_one_instance_ends_all(fault, message):
-    process = python(*FAULTS, fault, instances=2, succeeds=False)
-    assert re.search(message, process.stderr, re.DOTALL), process.stderr
+def test_instances_that_differ_are_told_and_an_exception_ends_all():
+    process = python(*FAULTS, "raise", instances=2, succeeds=False)
+    for label in ("[0] ", "[1] "):
+        told = "".join(line for line in process.stdout.splitlines() if line.startswith(label))
+        assert len(set(re.findall(r"is about to compile program (\w+)", told))) == 2
+        assert re.search(r"instance 0 is about to run.*instance 1 is about to fetch", told)
+    assert process.stderr.endswith("[1] KeyError: 'on purpose'\nabele: instance 1 failed with status 1.\n")
+    assert_ended(process.stdout)
+
+
+def test_a_killed_instance_ends_all():
+    process = python(*FAULTS, "die", instances=2, succeeds=False)
+    assert process.stderr.endswith("abele: instance 1 was killed by signal 9.\n")
     assert_ended(process.stdout)
 
 

@@ -29,7 +29,7 @@ def main() -> None:
         _run_script(settings["is_module"])
         return
     try:
-        join(launch, settings["coordinator"], settings["gpu"])
+        join(launch, settings["coordinator"], settings["gpu"], settings["is_across_hosts"])
         _run_script(settings["is_module"])
         instances.meet("exit")
     except KeyboardInterrupt:

@@ -12,11 +12,13 @@ from abele.launcher.job import host_and_port
 from popxl._launch import Launch
 from popxl._runtime import instances
 
-# After this long without a sign of one instance, JAX ends the others.
+# After this long without a sign of one instance, JAX ends the others. On one machine the launcher sees
+# a death itself, so there an instance may be held up for much longer, as in a debugger.
 SILENCE_SECONDS = 15
+_SILENCE_SECONDS_ON_ONE_MACHINE = 3600
 
 
-def join(launch: Launch, coordinator: str, gpu: int | None) -> None:
+def join(launch: Launch, coordinator: str, gpu: int | None, is_across_hosts: bool) -> None:
     """Return once every instance has joined. It listens only at its address on the coordinator's network."""
     host, port = host_and_port(coordinator)
     # Otherwise gRPC would go through a web proxy that the environment names.
@@ -31,7 +33,7 @@ def join(launch: Launch, coordinator: str, gpu: int | None) -> None:
         launch.instance,
         gpu,
         cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=SILENCE_SECONDS,
+        heartbeat_timeout_seconds=SILENCE_SECONDS if is_across_hosts else _SILENCE_SECONDS_ON_ONE_MACHINE,
         coordinator_bind_address=coordinator,
     )
     # JAX has no setting for this: it lets gloo listen wherever the machine's name resolves to.

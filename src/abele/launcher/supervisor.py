@@ -21,7 +21,7 @@ _KEPT_BYTES = 1 << 14
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # How JAX says, as it ends a process, that the job is lost, and which processes fell silent.
 _JOB_IS_LOST = b"JAX distributed service detected fatal errors"
-_SILENT_TASKS = re.compile(rb"tasks are unhealthy[^\n]*\n((?:/job:jax_worker/task:\d+\n)+)")
+_SILENT_TASKS = re.compile(rb"tasks are unhealthy[^\n]*\n((?:\S*\d\n)+)")
 
 
 def supervise(job: Job, script: Sequence[str], is_module: bool) -> int:
@@ -63,6 +63,7 @@ class _Instances:
             settings = {
                 "coordinator": job.coordinator,
                 "gpu": gpu,
+                "is_across_hosts": len(job.here) < job.instances,
                 "lifeline": lifeline,
                 "is_module": is_module,
             }
@@ -127,9 +128,7 @@ class _Instances:
     def describe_failure(self, instance: int, status: int) -> str:
         words = self._last_words[instance]
         if _JOB_IS_LOST not in words:
-            end = (
-                f"failed with status {status}" if status > 0 else f"was killed ({signal.strsignal(-status)})"
-            )
+            end = f"failed with status {status}" if status > 0 else f"was killed by signal {-status}"
             return f"instance {instance} {end}."
         if silent := _SILENT_TASKS.search(words):
             lost = ", ".join(re.findall(r"\d+", silent[1].decode()))
