@@ -14,16 +14,16 @@ ABELE_INLINE void in_pieces(int64_t count, const Piece& piece) {
   piece(count - kWidth);
 }
 
-template <class Source, class Target>
-ABELE_INLINE void copy_few(const Source* source, int64_t source_stride, Target* target, int64_t target_stride,
+template <class From, class To>
+ABELE_INLINE void copy_few(const From* source, int64_t source_stride, To* target, int64_t target_stride,
                            int64_t count) {
   copy_one(source, target);
   if (count > 1) copy_one(source + source_stride, target + target_stride);
   if (count > 2) copy_one(source + 2 * source_stride, target + 2 * target_stride);
 }
 
-template <class Source, class Target>
-ABELE_INLINE void copy_consecutive(const Source* source, Target* target, int64_t count) {
+template <class From, class To>
+ABELE_INLINE void copy_consecutive(const From* source, To* target, int64_t count) {
   if (count >= 8) {
     in_pieces<8>(count, [&](int64_t i) { copy_eight(source + i, target + i); });
   } else if (count >= 4) {
@@ -57,12 +57,10 @@ void stage_from(const Copy& copy, const Element* tensor, float* staged) {
   for_each_segment(copy, tensor, staged, [stride](const Element* source, float* target, int64_t count) {
     if (count < 4) {
       copy_few(source, stride, target, 1, count);
+    } else if (stride == 2 && count >= 8) {
+      in_pieces<8>(count, [&](int64_t i) { copy_alternate_eight(source + 2 * i, target + i); });
     } else if (stride == 2) {
-      in_pieces<4>(count, [&](int64_t i) {
-        // The second read starts early, so as to end on the last element that is wanted.
-        const Four low = read_four(source + 2 * i), high = read_four(source + 2 * i + 3);
-        write_four(target + i, Four{low[0], low[2], high[1], high[3]});
-      });
+      in_pieces<4>(count, [&](int64_t i) { copy_alternate_four(source + 2 * i, target + i); });
     } else {
       in_pieces<4>(count,
                    [&](int64_t i) { write_four(target + i, read_spaced(source + i * stride, stride)); });

@@ -67,11 +67,7 @@ class DotProducts {
       for (int r = 0; r < kRows; ++r) dy[r] = load<Floats>(gradients + r * dots.gradient_pitch + p);
       ABELE_UNROLL
       for (int c = 0; c < kColumns; ++c) {
-        Floats x = load<Floats>(data[c] + p);
-#ifdef __F16C__
-        // Or the compiler reads it again for every row.
-        if constexpr (kRows > 1 && V::kLanes == 8) asm("" : "+x"(x));
-#endif
+        const Floats x = in_register(load<Floats>(data[c] + p));
         ABELE_UNROLL
         for (int r = 0; r < kRows; ++r) sums[r][c] = V::multiply_add(dy[r], x, sums[r][c]);
       }

@@ -10,6 +10,15 @@ namespace {
 typedef float Four __attribute__((vector_size(16)));
 using Half = uint16_t;
 
+// Keeps the compiler from reading a vector again for each of its uses, as x86 instructions can.
+template <class Vector>
+ABELE_INLINE Vector in_register(Vector value) {
+#if defined(__F16C__) && !defined(ABELE_EMULATE_AVX512)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 ABELE_INLINE Four read_four(const float* source) { return load<Four>(source); }
 ABELE_INLINE void write_four(float* target, Four values) { store(target, values); }
 
@@ -56,23 +65,44 @@ ABELE_INLINE void copy_one(const float* source, float* target) { *target = *sour
 ABELE_INLINE void copy_one(const Half* source, float* target) { *target = widen_four(*source)[0]; }
 ABELE_INLINE void copy_one(const float* source, Half* target) { *target = narrow_four(Four{*source}); }
 
-template <class Source, class Target>
-ABELE_INLINE void copy_eight(const Source* source, Target* target) {
-  write_four(target, read_four(source));
-  write_four(target + 4, read_four(source + 4));
-}
-
 #if defined(__F16C__)
 
-ABELE_INLINE void copy_eight(const float* source, float* target) { store(target, load<__m256>(source)); }
-ABELE_INLINE void copy_eight(const Half* source, float* target) {
-  store(target, _mm256_cvtph_ps(load<__m128i>(source)));
-}
-ABELE_INLINE void copy_eight(const float* source, Half* target) {
-  store(target, _mm256_cvtps_ph(load<__m256>(source), _MM_FROUND_TO_NEAREST_INT));
+ABELE_INLINE __m256 read_eight(const float* source) { return load<__m256>(source); }
+ABELE_INLINE __m256 read_eight(const Half* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
+ABELE_INLINE void write_eight(float* target, __m256 values) { store(target, values); }
+ABELE_INLINE void write_eight(Half* target, __m256 values) {
+  store(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
 #endif
+
+template <class From, class To>
+ABELE_INLINE void copy_eight(const From* source, To* target) {
+#if defined(__F16C__)
+  write_eight(target, read_eight(source));
+#else
+  write_four(target, read_four(source));
+  write_four(target + 4, read_four(source + 4));
+#endif
+}
+
+// Every second element. The second read starts early, so as to end on the last one that is wanted.
+template <class Element>
+ABELE_INLINE void copy_alternate_four(const Element* source, float* target) {
+  const Four low = read_four(source), high = read_four(source + 3);
+  write_four(target, Four{low[0], low[2], high[1], high[3]});
+}
+
+template <class Element>
+ABELE_INLINE void copy_alternate_eight(const Element* source, float* target) {
+#if defined(__F16C__)
+  const __m256 mixed = _mm256_shuffle_ps(read_eight(source), read_eight(source + 7), 0b11011000);
+  store(target, _mm256_permute4x64_pd(__m256d(mixed), 0b11011000));
+#else
+  copy_alternate_four(source, target);
+  copy_alternate_four(source + 8, target + 4);
+#endif
+}
 
 // Four elements that lie `stride` apart.
 ABELE_INLINE Four read_spaced(const float* source, int64_t stride) {

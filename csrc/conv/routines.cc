@@ -1,6 +1,7 @@
 #include "conv/copies.h"
 #include "conv/correlation.h"
 #include "conv/dots.h"
+#include "conv/stencil.h"
 #include "simd/target.h"
 
 namespace abele {
@@ -9,8 +10,9 @@ using namespace conv;
 
 template <>
 const Routines& compiled_routines<Routines, Target::kIsa>() {
-  static constexpr Routines routines = {Target::kLanes, stage, unstage, Correlator<Target>::run,
-                                        DotProducts<Target>::run};
+  static constexpr Routines routines = {
+      Target::kLanes,          stage, unstage, Correlator<Target>::run, Stenciller<Target>::run,
+      DotProducts<Target>::run};
   return routines;
 }
 

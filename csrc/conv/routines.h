@@ -44,6 +44,24 @@ struct Correlation {
   bool add;  // Whether to add to the sums rather than replace them.
 };
 
+// A stencil has at least this many rows, and an odd height from 3 to kTallestStencil.
+constexpr int kStencilRows = 7, kTallestStencil = 7;
+
+// The Correlation of a single channel, whose positions are rows that lie `pitch` apart. Each step stands for
+// `height` taps, which read successive rows with weights that lie `weight_step` apart.
+struct Stencil {
+  const float* weights;
+  int64_t weight_step;
+  int64_t height;
+  const float* data;
+  int64_t rows;
+  int64_t width;
+  int64_t pitch;
+  const Step* steps;
+  int64_t step_count;
+  float* sums;  // With room for a whole vector at the last position.
+};
+
 // Columns are worked on four at a time, so `offsets` and each row of `sums` must have room for whole fours.
 constexpr int64_t kColumnGroup = 4;
 
@@ -66,6 +84,7 @@ struct Routines {
   void (*stage)(const Copy&, const char* tensor, float* staged);
   void (*unstage)(const Copy&, const float* staged, char* tensor);
   void (*correlate)(const Correlation&);
+  void (*stencil)(const Stencil&);
   void (*dots)(const Dots&);
 };
 

@@ -22,6 +22,9 @@ constexpr int64_t kFewestPositions = 64, kEfficientPositions = 256, kMostPositio
 constexpr int64_t kTaskRows = 256, kBlockRows = 48;
 // Limits on the channels of the data that are staged together.
 constexpr int64_t kBlockChannels = 128, kBlockSteps = 256, kBlockWeights = 1024;
+// Rows of weights that lie a multiple of this apart compete for one set of the first-level cache. They are
+// copied, unless so few vectors of positions read them that it would not pay.
+constexpr int64_t kCacheWayFloats = 1024, kFewVectors = 8;
 
 // The elements of the result at `offset` from the grid, and the taps that they meet.
 struct Phase {
@@ -54,10 +57,11 @@ class Sweep {
         task_rows_(smaller(direction.result.channels, std::max(kTaskRows / phases_, kBlockRows / 4))),
         tiling_(data_view_, direction.taps, direction.grid, choose_positions(),
                 std::max<double>(task_rows_, 1.5) * taps_, routines.lanes),
-        sum_pitch_(spread_pitch(tiling_.vectors(tiling_[0]) * routines.lanes)),
+        sum_pitch_(spread_pitch(tiling_.span(tiling_[0]) + routines.lanes - 1)),
         weight_pitch_(spread_pitch(
             taps_ * (direction.transposed ? smaller(task_rows_, kBlockRows) : block_channels_))) {
     list_steps();
+    list_stencil_steps();
   }
 
   void run(const char* data, const char* weight, char* result) const {
@@ -111,15 +115,46 @@ class Sweep {
     }
   }
 
-  // Stages the weights between some channels of the result and of the data. Returns the rows' pitch.
-  int64_t stage_weights(const char* weight, int64_t group, Range rows, Range channels, float* staged) const {
-    const Range outer = direction_.transposed ? channels : rows,
-                inner = direction_.transposed ? rows : channels;
+  // The top row of the kernel, if it suits a Stencil.
+  void list_stencil_steps() {
+    const int64_t height = problem_.kernel[2], width = problem_.kernel[3];
+    const bool suits = direction_.data.channels == 1 && direction_.result.channels == 1 && phases_ == 1 &&
+                       height > 1 && height % 2 == 1 && height <= kTallestStencil;
+    if (!suits) return;
+    const int64_t top = direction_.transposed ? height - 1 : 0, down = direction_.transposed ? -1 : 1;
+    for (int64_t row = 1; row < height; ++row) {
+      const int64_t distance = tiling_.offset({0, 0, top + down * row, 0}) - tiling_.offset({0, 0, top, 0});
+      if (distance != row * tiling_.row_pitch()) return;
+    }
+    for (const Step& step : steps_[0]) {
+      if (step.weight / width % height == top) stencil_steps_.push_back(step);
+    }
+  }
+
+  void multiply(const Correlation& correlation, const Tile& tile) const {
+    const int64_t rows = divide_up(tiling_.span(tile), tiling_.row_pitch()), width = problem_.kernel[3];
+    if (stencil_steps_.empty() || rows < kStencilRows) return routines_.correlate(correlation);
+    routines_.stencil({correlation.weights, direction_.transposed ? -width : width, problem_.kernel[2],
+                       correlation.data, rows, tile.size[3], tiling_.row_pitch(), stencil_steps_.data(),
+                       static_cast<int64_t>(stencil_steps_.size()), correlation.sums});
+  }
+
+  // The weights between some channels of the result and of the data, and the pitch of their rows.
+  std::pair<const float*, int64_t> block_of_weights(const char* weight, int64_t group, Range rows,
+                                                    Range channels, bool is_read_little,
+                                                    float* staged) const {
+    const Range outer = direction_.transposed ? channels : rows;
+    const Range inner = direction_.transposed ? rows : channels;
     const int64_t pitch = problem_.x.channels * taps_;
-    const Segment segment = {inner.begin * taps_, 0, (inner.end - inner.begin) * taps_};
-    transfer_.stage(transfer_.rows(segment, outer.end - outer.begin, pitch, weight_pitch_), weight,
-                    (group * problem_.y.channels + outer.begin) * pitch, staged);
-    return direction_.transposed ? taps_ : weight_pitch_;
+    const int64_t first = (group * problem_.y.channels + outer.begin) * pitch + inner.begin * taps_;
+    if (!problem_.half_precision && !direction_.transposed &&
+        (is_read_little || pitch % kCacheWayFloats != 0)) {
+      return {reinterpret_cast<const float*>(weight) + first, pitch};
+    }
+    const Segment segment = {0, 0, (inner.end - inner.begin) * taps_};
+    transfer_.stage(transfer_.rows(segment, outer.end - outer.begin, pitch, weight_pitch_), weight, first,
+                    staged);
+    return {staged, direction_.transposed ? taps_ : weight_pitch_};
   }
 
   void compute(const Tile& tile, Range groups, Range rows, const char* data, const char* weight, char* result,
@@ -149,13 +184,13 @@ class Sweep {
             data, (group * from.channels + channel) * from.channel_pitch(), staged);
         for (int64_t row = rows.begin; row < rows.end; row += block_rows) {
           const int64_t end = smaller(row + block_rows, rows.end);
-          const int64_t pitch =
-              stage_weights(weight, group, {row, end}, {channel, channel + channels}, weights);
+          const auto [block, pitch] = block_of_weights(
+              weight, group, {row, end}, {channel, channel + channels}, vectors <= kFewVectors, weights);
           for (int64_t phase = 0; phase < phases_; ++phase) {
             const int64_t steps = channels * direction_.phases[phase].taps.size();
-            routines_.correlate({weights, pitch, end - row, staged, vectors, steps_[phase].data(), steps,
-                                 sums + phase * phase_pitch + (row - rows.begin) * sum_pitch_, sum_pitch_,
-                                 channel > 0});
+            multiply({block, pitch, end - row, staged, vectors, steps_[phase].data(), steps,
+                      sums + phase * phase_pitch + (row - rows.begin) * sum_pitch_, sum_pitch_, channel > 0},
+                     tile);
           }
           if (channel + channels < from.channels) continue;
           for (int64_t phase = 0; phase < phases_; ++phase) {
@@ -179,6 +214,7 @@ class Sweep {
   const Tiling tiling_;
   const int64_t sum_pitch_, weight_pitch_;
   std::vector<std::vector<Step>> steps_;  // By phase.
+  std::vector<Step> stencil_steps_;
 };
 
 constexpr Index kUnitStride = {1, 1, 1, 1};

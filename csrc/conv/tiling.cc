@@ -116,10 +116,10 @@ Tile Tiling::operator[](int64_t number) const {
   return tile;
 }
 
-int64_t Tiling::vectors(const Tile& tile) const {
+int64_t Tiling::span(const Tile& tile) const {
   int64_t positions = 1;
   for (int axis = 0; axis < kAxes; ++axis) positions += (tile.size[axis] - 1) * pitch_[axis];
-  return divide_up(positions, lanes_);
+  return positions;
 }
 
 int64_t Tiling::offset(const Index& tap) const {

@@ -42,8 +42,12 @@ class Tiling {
   int64_t count() const { return product(counts_); }
   Tile operator[](int64_t number) const;
 
-  // The vectors that cover a tile's positions and the gaps between them. The first tile has the most.
-  int64_t vectors(const Tile&) const;
+  // A tile's positions and the gaps between them. The first tile has the most.
+  int64_t span(const Tile&) const;
+  int64_t vectors(const Tile& tile) const { return divide_up(span(tile), lanes_); }
+
+  // The distance between the rows of a plane.
+  int64_t row_pitch() const { return pitch_[2]; }
 
   // The floats that one staged channel takes.
   int64_t channel_pitch() const { return planes_ * plane_pitch_; }
