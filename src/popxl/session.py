@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from numbers import Number
 from typing import Any, Self
 
@@ -28,6 +29,8 @@ from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Constant, HostScalarTensor, Tensor, Variable
 
 Inputs = Mapping[HostToDeviceStream, HostScalarTensor]
+
+_AS_IT_IS = nullcontext()
 
 
 class Session:
@@ -153,7 +156,7 @@ class Session:
         self._runs += 1
         self._set_stale(True)
         try:
-            with jax.enable_x64(program.needs_64_bits):
+            with jax.enable_x64(True) if program.needs_64_bits else _AS_IT_IS:
                 state.updated, results, counters = self._executable(
                     state.updated, state.fixed, arguments, run_number
                 )

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+from jax.sharding import SingleDeviceSharding
 
 from popxl._compiler import blame, fingerprint, in_place
 from popxl._compiler.cache import CacheEntry
@@ -99,12 +100,14 @@ class _Deserialized:
     """An executable from XLA's bytes. JAX's own way of storing one is a pickle, so it is called directly."""
 
     def __init__(self, program: Program, payload: bytes) -> None:
-        (self._device,) = jax.device_put(0).devices()
-        self._executable = self._device.client.deserialize_executable(payload, [self._device], None)
+        (device,) = jax.device_put(0).devices()
+        self._executable = device.client.deserialize_executable(payload, [device], None)
+        # `jax.device_put` takes eight times as long.
+        self._to_device = jax.jit(lambda arrays: arrays, out_shardings=SingleDeviceSharding(device))
         self._updated = len(program.updated)
 
     def __call__(self, updated: Arrays, fixed: Arrays, inputs: list[Any], run_number: Any) -> Any:
-        streamed = jax.device_put(inputs if run_number is None else [*inputs, run_number], self._device)
+        streamed = self._to_device(inputs if run_number is None else [*inputs, run_number])
         results = self._executable.execute_sharded([*updated, *fixed, *streamed])
         arrays = [array for (array,) in results.disassemble_into_single_device_arrays()]
         return arrays[: self._updated], arrays[self._updated : -1], arrays[-1]

@@ -12,6 +12,12 @@ T = TypeVar("T")
 # XLA adds the missing order, but overlooks reads inside a loop, which then see the later write.
 REGION_ANALYSIS = "xla_cpu_copy_insertion_use_region_analysis"
 
+# A kernel is called under two conditionals that XLA folds away. This is the first, which gives constants.
+_CHOICE_OF_PLATFORM = re.compile(
+    r'"stablehlo\.case"\(%\w+\) \('
+    r"(?:\{\s+%\w+ = stablehlo\.constant .*\s+stablehlo\.return .*\s+\}(?:, )?)+\)"
+)
+
 
 def settled(values: T) -> T:
     """`values`, all of them computed before any is used.
@@ -23,7 +29,8 @@ def settled(values: T) -> T:
 
 def has_control_flow(text: str) -> bool:
     """Whether a module, as StableHLO or as compiled HLO, holds a loop or a conditional."""
-    return re.search(r"stablehlo\.(while|case|if)\b| (while|conditional)\(", text) is not None
+    found = re.findall(r"stablehlo\.(?:while|case|if)\b| (?:while|conditional)\(", text)
+    return len(found) > 2 * len(_CHOICE_OF_PLATFORM.findall(text))
 
 
 def cpu_options(text: str) -> dict[str, Any]:

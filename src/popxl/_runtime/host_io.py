@@ -35,6 +35,15 @@ class HostIo:
             slot.stream: program.counters.index(Cursor(slot.stream)) for slot in program.outputs
         }
         self.outputs = self._cursor_of.keys()
+        self._input_forms = [(*self._form(stream), shape) for stream, shape in self._input_shapes.items()]
+        self._output_forms = [self._form(stream) for stream in self.outputs]
+        self._takes_arrays_as_given = not self._spread.devices and not any(
+            stream.dtype.is_float8 for stream in self.inputs
+        )
+        self._accepted_counts = b""
+
+    def _form(self, stream: Any) -> tuple[Any, Shape, np.dtype]:
+        return stream, self.host_shape(stream.shape), np.dtype(stream.dtype.as_numpy())
 
     def host_shape(self, shape: Iterable[int]) -> Shape:
         """The shape on the host of a stream whose single transfers have `shape`."""
@@ -70,6 +79,19 @@ class HostIo:
 
     def to_device(self, inputs: Mapping[Any, Any], downcast: bool) -> list[Any]:
         """The arguments for the program's inputs."""
+        # The usual case, in which the general checks would take as long as a small run.
+        if self._takes_arrays_as_given and len(inputs) == len(self._input_forms):
+            arguments = []
+            for stream, host_shape, dtype, shape in self._input_forms:
+                array = inputs.get(stream)
+                if type(array) is not np.ndarray or array.shape != host_shape or array.dtype != dtype:
+                    break
+                arguments.append(array.reshape(shape))
+            else:
+                return arguments
+        return self._converted(inputs, downcast)
+
+    def _converted(self, inputs: Mapping[Any, Any], downcast: bool) -> list[Any]:
         arrays = {stream: _as_input(data, stream, downcast) for stream, data in inputs.items()}
         self.check(arrays, self.inputs, "input")
         arguments = []
@@ -91,6 +113,8 @@ class HostIo:
 
     def check_counters(self, counts: np.ndarray) -> None:
         """Raise what a run, whose counters ended as `counts[replica, counter]`, has met."""
+        if counts.tobytes() == self._accepted_counts:
+            return
         for counter, count in zip(self._counters, counts.max(axis=0).tolist(), strict=False):
             if isinstance(counter, Cursor) and count > self._transfers:
                 ops = (op for graph in self._graphs for op in graph._ops if op.primitive.slots)
@@ -100,15 +124,15 @@ class HostIo:
                     f"{self._transfers}. Set it to at least {count} before making the Session.{users}"
                 )
             counter.check(count)
+        self._accepted_counts = counts.tobytes()
 
     def to_host(self, results: list[jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
         """New arrays of a run's results."""
-        return {
-            stream: _taken_over(self._local(result))
-            .reshape(self.host_shape(stream.shape))
-            .view(stream.dtype.as_numpy())
-            for stream, result in zip(self.outputs, results, strict=True)
-        }
+        arrays = {}
+        for index, (stream, shape, dtype) in enumerate(self._output_forms):
+            array = _taken_over(self._local(results[index])).reshape(shape)
+            arrays[stream] = array if array.dtype == dtype else array.view(dtype)
+        return arrays
 
     def fill(
         self, outputs: Mapping[DeviceToHostStream, np.ndarray], results: list[jax.Array], counts: np.ndarray
@@ -128,7 +152,7 @@ class HostIo:
 def _taken_over(result: np.ndarray) -> np.ndarray:
     """A writable array of a result that nothing else will read, in the same memory if it is large."""
     if result.nbytes < _LEAST_BYTES_TAKEN_OVER:
-        return np.array(result)
+        return result.copy()
     # JAX marks its memory read-only, but XLA gives each result of each run a buffer of its own.
     interface = result.__array_interface__ | {"data": (result.ctypes.data, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=result))
