@@ -8,7 +8,7 @@ INSTALLED_FROM := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # torch_npu is never installed here, because other libraries act differently when it is.
 WITH_NPU := PYTHONPATH=packages/torch_npu/src
 
-.PHONY: run test test-hub test-browser lint
+.PHONY: run test test-hub test-browser lint manual
 
 run: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -29,6 +29,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/mypy --config-file packages/torch_npu/pyproject.toml packages/torch_npu/src
 	$(BIN)/lint-imports
+
+manual: $(VENV)/.dev
+	$(BIN)/mkdocs build --quiet
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

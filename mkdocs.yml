@@ -1,0 +1,32 @@
+site_name: Abele
+site_dir: build/manual
+theme: readthedocs
+strict: true
+
+nav:
+  - index.md
+  - porting.md
+  - graphs.md
+  - training.md
+  - checkpoints.md
+  - models.md
+  - finetuning.md
+  - scaling.md
+  - debugging.md
+  - custom-ops.md
+  - npu.md
+  - performance.md
+  - architecture.md
+  - kernels.md
+  - reference.md
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
