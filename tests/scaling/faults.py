@@ -15,7 +15,7 @@ def session_with(operator):
     ir = popxl.Ir("popdist")
     with ir.main_graph:
         store(ops.collectives.replicated_all_reduce(popxl.variable(1.0), operator))
-    return popxl.Session(ir)
+    return popxl.Session(ir, "ipu_model")
 
 
 def show_refusal(action):
