@@ -18,6 +18,8 @@ namespace {
 // A task's staged data and sums should fit the second-level cache.
 constexpr int64_t kCachedFloats = 96 * 1024;
 constexpr int64_t kFewestPositions = 64, kEfficientPositions = 256, kMostPositions = 2048;
+// Down to kEfficientPositions, tiles shrink so that threads have this many.
+constexpr int64_t kTilesToShare = 16;
 // The channels of the result that share one staging of the data, and one of the weights.
 constexpr int64_t kTaskRows = 256, kBlockRows = 48;
 // Limits on the channels of the data that are staged together.
@@ -77,7 +79,7 @@ class Sweep {
   }
 
  private:
-  // This decides the order of additions, so it must not depend on the threads.
+  // The blocks of channels and the tiles decide the order of additions, so neither depends on the threads.
   int64_t choose_block_channels() const {
     int64_t phase_taps = 1;
     for (const Phase& phase : direction_.phases)
@@ -90,7 +92,7 @@ class Sweep {
   int64_t choose_positions() const {
     const int64_t floats =
         task_rows_ * phases_ + block_channels_ * Tiling::fewest_planes(data_view_, direction_.taps);
-    const int64_t share = divide_up(product(direction_.grid) * problem_.groups, workers_.tasks());
+    const int64_t share = divide_up(product(direction_.grid) * problem_.groups, kTilesToShare);
     return std::clamp(smaller(kCachedFloats / floats, std::max(share, kEfficientPositions)), kFewestPositions,
                       kMostPositions);
   }

@@ -83,26 +83,40 @@ Tiling::Tiling(const View& data, const Taps& taps, const Index& grid, int64_t po
     }
   }
 
+  const int64_t overlap = shared_zeros(choices[3][best >> 3 & 1]);
   int64_t floats = 1;
   for (int axis = kAxes; axis-- > 0;) {
     axes_[axis] = std::move(choices[axis][best >> axis & 1]);
     plane_counts_[axis] = axes_[axis].offset.size();
     pitch_[axis] = floats;
-    floats *= size_[axis] + axes_[axis].longest_halo;
+    floats *= size_[axis] + axes_[axis].longest_halo - (axis == 3 ? overlap : 0);
   }
   planes_ = product(plane_counts_);
   // The last vector of positions may reach past the data.
-  plane_pitch_ = spread_pitch(floats + lanes - 1);
+  plane_pitch_ = spread_pitch(floats + overlap + lanes - 1);
+}
+
+// How many of the zeros that end a padded row can also begin the next, which narrows the gap between them.
+int64_t Tiling::shared_zeros(const Planes& columns) const {
+  if (counts_[3] > 1) return 0;
+  const int64_t stride = data_.stride[3], width = size_[3] + columns.longest_halo;
+  int64_t shared = columns.longest_halo;
+  for (const int64_t first : columns.offset) {
+    shared =
+        std::min({shared, divide_up(-first, stride), width - divide_up(data_.extents[3] - first, stride)});
+  }
+  return std::max<int64_t>(shared, 0);
 }
 
 double Tiling::estimate_cycles(const std::array<const Planes*, kAxes>& layout, double products) const {
+  const int64_t row_pitch = size_[3] + layout[3]->longest_halo - shared_zeros(*layout[3]);
   double planes = 1, floats = 1, positions = 1;
   for (int axis = kAxes; axis-- > 0;) {
     planes *= layout[axis]->offset.size();
     positions += (size_[axis] - 1) * floats;
-    floats *= size_[axis] + layout[axis]->longest_halo;
+    floats *= axis == 3 ? row_pitch : size_[axis] + layout[axis]->longest_halo;
   }
-  const double rows = floats / (size_[3] + layout[3]->longest_halo);
+  const double rows = floats / row_pitch;
   const double copying = rows * kSegmentCycles + floats * (element_cycles(data_.stride[3]) + kZeroCycles);
   return planes * copying + std::ceil(positions / lanes_) * products / 2;
 }

@@ -72,6 +72,7 @@ class Tiling {
     int64_t longest_halo = 0;
   };
 
+  int64_t shared_zeros(const Planes& columns) const;
   double estimate_cycles(const std::array<const Planes*, kAxes>&, double products) const;
   void append_segments(const Tile&, const View&, const Index& offset, int64_t staged,
                        std::vector<Segment>& segments) const;

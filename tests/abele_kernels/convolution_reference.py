@@ -78,5 +78,9 @@ LARGE_CASES = {
     "many images": case((70, 3, 5, 4), 13, 3, before=1),
     "depthwise": case((3, 37, 50, 47), 37, 3, before=1, groups=37),
     "depthwise, strided": case((2, 6, 33, 31), 12, 7, stride=2, before=3, groups=6),
+    "depthwise, tall": case((3, 4, 15, 14), 4, 7, before=3, groups=4),
+    "depthwise, uneven": case((1, 2, 45, 30), 2, (5, 2), dilation=(1, 3), before=(1, 2), after=3, groups=2),
+    "depthwise volume": case((2, 3, 4, 9, 10), 3, 3, before=1, groups=3),
+    "one channel": case((1, 1, 64, 90), 1, 3, before=1),
     "volume": case((1, 5, 9, 22, 23), 16, 3, before=1),
 }
