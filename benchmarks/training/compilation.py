@@ -83,7 +83,7 @@ def _chain(count: int, x: Tensor, w: Tensor) -> Tensor:
 
 
 def _differentiated(count: int, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
-    graph = popxl.gir().create_graph(partial(_chain, count), x, w)
+    graph = popxl.gir().create_graph(_chain, count, x, w)
     gradient = popxl.transforms.autodiff(graph)
     forward = ops.call_with_info(graph, x, w)
     return ops.call(gradient.graph, forward.outputs[0], inputs_dict=gradient.inputs_dict(forward))
