@@ -1,4 +1,4 @@
-"""Passing a text through a model a layer at a time, beside the model as quantised so far."""
+"""Passing a text through a model a layer at a time, as it is quantised."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,6 @@ from abele.errors import AbeleError
 from abele.models.layers import Projection
 from abele.models.network import Network
 from abele.models.programs import Function
-from abele.quantization.gptq import Moments
 from popxl import Tensor
 from popxl_addons import Module
 
@@ -31,37 +30,33 @@ class _Observed(Module):
 
 
 class Calibration:
-    """The hidden states of `windows (count, length)` of tokens in the float `network`, and in its copy."""
+    """The hidden states of `windows (count, length)` of tokens after the layers that are quantised so far."""
 
     def __init__(self, network: Network, windows: np.ndarray) -> None:
         self._network, self._layer = network, 0
         architecture, start = network.architecture, np.zeros((), np.int32)
-        self._exact = network.array("embedding.weight")[windows]
+        self._states = network.array("embedding.weight")[windows]
         module = architecture.positions(network.formats)
-        positions = Function(module, (self._exact[0], start), lambda name: network.array(f"positions.{name}"))
-        for window in self._exact:
+        positions = Function(
+            module, (self._states[0], start), lambda name: network.array(f"positions.{name}")
+        )
+        for window in self._states:
             window[...], *self._position = positions(window, start)
-        self._rounded = self._exact.copy()
 
         observed = _Observed(architecture.block(network.formats))
         self._roles = list(observed.projections)
-        self._block = Function(observed, (self._exact[0], *self._position), self._weight)
+        self._block = Function(observed, (self._states[0], *self._position), self._weight)
 
-    def moments(self) -> dict[str, Moments]:
-        """Those of the inputs of each matrix of the next layer, by its role."""
+    def moments(self) -> dict[str, np.ndarray]:
+        """`x.T @ x` for the inputs x of each matrix of the next layer, by its role."""
         self._block.set_weights(self._weight)
-        sums: dict[str, Moments] = {}
-        for start in range(0, len(self._exact), _WINDOWS_AT_ONCE):
-            part = slice(start, start + _WINDOWS_AT_ONCE)
-            self._exact[part], *xs = self._run(self._exact[part])
-            _, *zs = self._run(self._rounded[part])
-            for role, x, z in zip(self._roles, xs, zs, strict=True):
-                x, z = x.reshape(-1, x.shape[-1]), z.reshape(-1, z.shape[-1])
-                if role not in sums:
-                    sums[role] = Moments(*np.zeros((2, z.shape[1], z.shape[1]), np.float32))
-                for total, left in zip(sums[role], (z, x), strict=True):
-                    total += left.T @ z
-        if not np.isfinite(self._exact).all():
+        sums: dict[str, np.ndarray] = {}
+        for start in range(0, len(self._states), _WINDOWS_AT_ONCE):
+            windows = self._states[start : start + _WINDOWS_AT_ONCE]
+            inputs = zip(*(self._block(window, *self._position)[1:] for window in windows), strict=True)
+            for role, x in zip(self._roles, map(np.concatenate, inputs), strict=True):
+                sums[role] = sums.get(role, 0) + x.T @ x
+        if not all(np.isfinite(total).all() for total in sums.values()):
             raise AbeleError(f"Layer {self._layer} gives NaN or infinity. Its weights may be damaged.")
         return sums
 
@@ -69,14 +64,9 @@ class Calibration:
         """Go on to the next layer, given what the matrices of this one were rounded to, by their roles."""
         rounded = {f"block.{role}.weight": matrix for role, matrix in matrices.items()}
         self._block.set_weights(lambda name: rounded[name] if name in rounded else self._weight(name))
-        for window in self._rounded:
+        for window in self._states:
             window[...] = self._block(window, *self._position)[0]
         self._layer += 1
-
-    def _run(self, windows: np.ndarray) -> list[np.ndarray]:
-        return list(
-            map(np.stack, zip(*(self._block(window, *self._position) for window in windows), strict=True))
-        )
 
     def _weight(self, name: str) -> np.ndarray:
         return self._network.array(name.replace("block", f"layers.{self._layer}", 1))

@@ -20,7 +20,7 @@ from abele.models.loading import open_checkpoint
 from abele.models.texts import cut_windows
 from abele.models.tokenizer import Tokenizer
 from abele.quantization.formats import Int4
-from abele.quantization.gptq import Moments, compensated
+from abele.quantization.gptq import compensated
 from abele.quantization.ranges import search_levels
 
 
@@ -77,7 +77,7 @@ class _RangeSearch(Conversion):
 @dataclass
 class _Gptq(_RangeSearch):
     calibration: Calibration
-    _moments: dict[str, Moments] = field(default_factory=dict)
+    _moments: dict[str, np.ndarray] = field(default_factory=dict)
     _rounded: dict[str, np.ndarray] = field(default_factory=dict)
 
     METHOD = "gptq"
@@ -98,7 +98,7 @@ class _Gptq(_RangeSearch):
         else:
             parts = stored_as.encode(weight)
         self._rounded[role] = stored_as.restore(*parts)
-        self._note_error(name, *(np.vdot(m @ moments.zz, m) for m in (self._rounded[role] - weight, weight)))
+        self._note_error(name, *(np.vdot(m @ moments, m) for m in (self._rounded[role] - weight, weight)))
         yield parts
 
 

@@ -4,48 +4,30 @@ This is GPTQ (Frantar, Ashkboos, Hoefler and Alistarh, arXiv 2210.17323), with t
 importance and the levels fixed beforehand, so that the groups stay consecutive.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from abele.quantization.ranges import Levels, search_levels
 
-# Added to the diagonal, as a fraction of its mean, so that rare directions are not fitted to noise.
+# Keeps rare directions from being fitted to noise. It is a fraction of each diagonal entry and of their
+# median, since a few huge activations would dominate the mean.
 _DAMPING = 0.02
 _BLOCK_COLUMNS = 64
 
 
-class Moments(NamedTuple):
-    """Sums over tokens, where x is a layer's input in the float model and z in the one quantised so far."""
-
-    zz: np.ndarray
-    xz: np.ndarray
-
-
-def compensated(weight: np.ndarray, moments: Moments, group_size: int) -> tuple[np.ndarray, Levels]:
-    """Codes `(out, G, g)` and levels whose product with z is closest to that of `weight` with x."""
-    # Only here, since it would delay the start of every command.
-    import scipy.linalg
-
-    rows, columns = weight.shape
-    diagonal = moments.zz.diagonal()
-    hessian = moments.zz + (_DAMPING * diagonal.mean() or 1) * np.eye(columns)
-    # Reversed, so that the most important column, which is rounded first, is the last to be factored.
+def compensated(weight: np.ndarray, moments: np.ndarray, group_size: int) -> tuple[np.ndarray, Levels]:
+    """Codes `(out, G, g)` and levels that keep `x @ weight.T` closest, where `moments` is `x.T @ x`."""
+    diagonal = moments.diagonal().astype(np.float64)
+    hessian = moments + np.diag(_DAMPING * (diagonal + (np.median(diagonal) or 1)))
+    # The most important column, which is rounded first, is the last to be factored.
     order = np.argsort(diagonal, kind="stable")
-    factor = scipy.linalg.cholesky(hessian[np.ix_(order, order)], lower=True)
-
-    # The float weights that best undo the error of the layers before.
-    target = weight.T[order]
-    drift = (weight @ (moments.xz - moments.zz).astype(np.float32)).T[order]
-    target = target + scipy.linalg.cho_solve((factor.astype(np.float32), True), drift)
     restore = np.argsort(order)
+    factor = np.linalg.cholesky(hessian[np.ix_(order, order)])
 
-    importance = np.square(factor.diagonal())[restore].reshape(-1, group_size)
-    levels = search_levels(np.ascontiguousarray(target[restore].T).reshape(rows, -1, group_size), importance)
-    codes = _round_from_the_last(
-        target, (factor / factor.diagonal()).astype(np.float32), levels, order // group_size
-    )
-    return codes[restore].T.reshape(rows, -1, group_size), levels
+    groups = weight.reshape(len(weight), -1, group_size)
+    levels = search_levels(groups, np.square(factor.diagonal())[restore].reshape(-1, group_size))
+    feed = (factor / factor.diagonal()).astype(np.float32)
+    codes = _round_from_the_last(weight.T[order], feed, levels, order // group_size)
+    return codes[restore].T.reshape(groups.shape), levels
 
 
 def _round_from_the_last(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from abele.quantization.formats import Int4, Int8
-from abele.quantization.gptq import Moments, compensated
+from abele.quantization.gptq import compensated
 from abele.quantization.ranges import search_levels
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -46,9 +46,9 @@ def test_eight_bits_are_within_half_a_step_and_keep_zeros():
 
 def test_compensation_gives_the_codes_of_the_paper_s_update_rule():
     hessian = INPUTS.T.astype(float) @ INPUTS
-    codes, levels = compensated(WEIGHT, Moments(hessian, hessian), 32)
+    codes, levels = compensated(WEIGHT, hessian, 32)
 
-    inverse = np.linalg.inv(hessian + 0.02 * hessian.diagonal().mean() * np.eye(160))
+    inverse = np.linalg.inv(hessian + 0.02 * np.diag(hessian.diagonal() + np.median(hessian.diagonal())))
     weight, expected = WEIGHT.astype(float), np.zeros(WEIGHT.shape)
     for i in np.argsort(-hessian.diagonal()):
         scale, bias = (part[:, i // 32, 0].astype(float) for part in levels)
@@ -59,14 +59,6 @@ def test_compensation_gives_the_codes_of_the_paper_s_update_rule():
     assert (codes.reshape(48, 160) == expected).all(axis=1).mean() > 0.9
 
 
-def test_compensation_undoes_an_error_in_the_inputs():
-    drifted = INPUTS * np.linspace(0.7, 1.3, 160, dtype=np.float32)
-    codes, levels = compensated(WEIGHT, Moments(drifted.T @ drifted, INPUTS.T @ drifted), 32)
-    wanted = INPUTS @ WEIGHT.T
-    error = np.linalg.norm(drifted @ levels.values(codes).reshape(48, 160).T - wanted)
-    assert error < 0.5 * np.linalg.norm(drifted @ WEIGHT.T - wanted)
-
-
 def test_inputs_that_are_always_zero_leave_plain_rounding():
-    codes, levels = compensated(WEIGHT, Moments(*np.zeros((2, 160, 160))), 32)
+    codes, levels = compensated(WEIGHT, np.zeros((160, 160)), 32)
     np.testing.assert_array_equal(levels.values(codes), searched(WEIGHT.reshape(48, 5, 32)))
