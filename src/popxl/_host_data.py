@@ -19,6 +19,11 @@ def as_array(data: Any) -> np.ndarray:
     return np.asarray(data)
 
 
+def is_aligned(array: np.ndarray) -> bool:
+    """Whether the CPU device can share this array instead of copying it."""
+    return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros that the CPU device can share instead of copying."""
     size = math.prod(shape) * dtype.itemsize

@@ -1,8 +1,8 @@
 """The host arrays of streams: checking them, and moving them in and out of a run."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,12 +14,10 @@ from popxl._ir.effects import Effects
 from popxl._ir.slots import Cursor
 from popxl._ir.spec import Shape
 from popxl._runtime import shards
+from popxl._runtime.large_arrays import LARGE_BYTES, AlignedInputs, taken_over
 from popxl.errors import popart_runtime_error
 from popxl.streams import DeviceToHostStream, Stream
 from popxl.utils import to_numpy
-
-# Below this, a copy is quicker.
-_LEAST_BYTES_TAKEN_OVER = 2**16
 
 
 class HostIo:
@@ -41,6 +39,9 @@ class HostIo:
             stream.dtype.is_float8 for stream in self.inputs
         )
         self._accepted_counts = b""
+        sizes = [math.prod(shape) * dtype.itemsize for _, shape, dtype, _ in self._input_forms]
+        aligns = jax.default_backend() == "cpu" and max(sizes, default=0) >= LARGE_BYTES
+        self._aligned = AlignedInputs() if aligns else None
 
     def _form(self, stream: Any) -> tuple[Any, Shape, np.dtype]:
         return stream, self.host_shape(stream.shape), np.dtype(stream.dtype.as_numpy())
@@ -88,7 +89,9 @@ class HostIo:
                     break
                 arguments.append(array.reshape(shape))
             else:
-                return arguments
+                return (
+                    list(map(self._aligned.of, itertools.count(), arguments)) if self._aligned else arguments
+                )
         return self._converted(inputs, downcast)
 
     def _converted(self, inputs: Mapping[Any, Any], downcast: bool) -> list[Any]:
@@ -130,7 +133,7 @@ class HostIo:
         """New arrays of a run's results."""
         arrays = {}
         for index, (stream, shape, dtype) in enumerate(self._output_forms):
-            array = _taken_over(self._local(results[index])).reshape(shape)
+            array = taken_over(self._local(results[index])).reshape(shape)
             arrays[stream] = array if array.dtype == dtype else array.view(dtype)
         return arrays
 
@@ -147,15 +150,6 @@ class HostIo:
 
     def _local(self, result: jax.Array) -> np.ndarray:
         return shards.to_stream(self._spread, result) if self._spread.devices else np.asarray(result)
-
-
-def _taken_over(result: np.ndarray) -> np.ndarray:
-    """A writable array of a result that nothing else will read, in the same memory if it is large."""
-    if result.nbytes < _LEAST_BYTES_TAKEN_OVER:
-        return result.copy()
-    # JAX marks its memory read-only, but XLA gives each result of each run a buffer of its own.
-    interface = result.__array_interface__ | {"data": (result.ctypes.data, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=result))
 
 
 def _as_input(data: Any, stream: Any, downcast: bool) -> np.ndarray:

@@ -33,3 +33,23 @@ def test_each_result_is_the_callers_own(size):
     np.testing.assert_array_equal(data, 1)
     for number, result in enumerate(kept):
         np.testing.assert_array_equal(result, -number)
+
+
+def test_a_large_unaligned_input_outlives_the_next_run():
+    size = 2**15
+    spare = np.empty(size + 17, np.float32)
+    data = spare[-spare.ctypes.data % 64 // 4 + 1 :][:size]
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        stream, x = load((size,))
+        previous = popxl.variable(np.zeros(size, np.float32))
+        echo, delayed = store(x), store(previous)
+        ops.var_updates.copy_var_update_(previous, x)
+    results = []
+    with popxl.Session(ir, "ipu_model") as session:
+        for run in (1, 2, 3):
+            data[:] = run
+            results.append(session.run({stream: data}))
+    for run, result in enumerate(results, 1):
+        np.testing.assert_array_equal(result[echo], run)
+        np.testing.assert_array_equal(result[delayed], run - 1)
