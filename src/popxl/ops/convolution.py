@@ -187,22 +187,23 @@ def _cropped(window: Window, total: int, pad_type: PadType) -> Window:
     return window._replace(before=before, after=window.after + total - before)
 
 
+def _entries(values: Sequence[Any] | None) -> list[Any]:
+    return [] if values is None else list(values)
+
+
 def conv_hints(
     available_memory_proportions: Sequence[float] | None,
     partials_types: Sequence[str] | None,
     enable_conv_dithering: Sequence[int] | None,
 ) -> dict[str, list[Any]]:
     """The settings of a convolution that are only recorded."""
-    proportions, partials, dithering = (
-        [] if values is None else list(values)
-        for values in (available_memory_proportions, partials_types, enable_conv_dithering)
-    )
+    partials = _entries(partials_types)
     if any(str(name).lower() not in ("half", "float") for name in partials):
         raise ValueError(f"`partials_types` must be a list of 'half' or 'float', not {partials_types!r}.")
     return {
-        "available_memory_proportions": list(map(memory_hint, proportions)),
+        "available_memory_proportions": list(map(memory_hint, _entries(available_memory_proportions))),
         "partials_types": partials,
-        "enable_conv_dithering": dithering,
+        "enable_conv_dithering": _entries(enable_conv_dithering),
     }
 
 
