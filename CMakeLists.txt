@@ -27,6 +27,7 @@ add_library(abele_kernels MODULE
   csrc/ffi/batch.cc
   csrc/attention/attend.cc
   csrc/attention/handler.cc
+  csrc/attention/store.cc
   csrc/conv/handler.cc
   csrc/conv/sweep.cc
   csrc/conv/tiling.cc

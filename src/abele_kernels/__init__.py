@@ -6,6 +6,7 @@ from abele_kernels._dense import dense_matmul
 from abele_kernels._int4 import int4_decompress, int4_matmul
 from abele_kernels._int8 import int8_decompress, int8_matmul
 from abele_kernels._selection import available_kernels, kernel_name
+from abele_kernels._store import store_in_cache
 
 __all__ = [
     "ConvGeometry",
@@ -20,4 +21,5 @@ __all__ = [
     "int8_decompress",
     "int8_matmul",
     "kernel_name",
+    "store_in_cache",
 ]

@@ -2,31 +2,56 @@
 
 from collections.abc import Sequence
 
-from abele.models.causal import causal_attention
-from abele_kernels import cached_attention
-from popxl import Tensor, ops
-from popxl.extend import Primitive, like_input
+import jax
+import jax.numpy as jnp
 
-_CACHED_ATTENTION = Primitive("CachedAttention", like_input, cached_attention)
+from abele.models.causal import causal_attention
+from abele.models.rotary import rotate
+from abele_kernels import cached_attention, store_in_cache
+from popxl import Tensor, TensorSpec, ops
+from popxl.extend import Primitive
+
+
+def _infer(heads: Tensor, keys: Tensor, values: Tensor, *_: Tensor) -> list[TensorSpec]:
+    length, count, width = heads.shape
+    return [TensorSpec((length, count - 2 * keys.shape[1], width), heads.dtype), keys.spec, values.spec]
+
+
+def _lower(
+    heads: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    layer: jax.Array,
+    start: jax.Array,
+    *position: jax.Array,
+) -> list[jax.Array]:
+    cos, sin = [table[:, 0] for table in position] or jnp.zeros((2, len(heads), 0), jnp.float32)
+    queries, keys, values = store_in_cache(heads, cos, sin, keys, values, layer, start)
+    return [cached_attention(queries, keys, values, layer, start), keys, values]
+
+
+_CACHED_ATTENTION = Primitive("CachedAttention", _infer, _lower)
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, layer: Tensor, start: Tensor, cache: Sequence[Tensor]
+    heads: Tensor,
+    kv_heads: int,
+    position: Sequence[Tensor],
+    layer: Tensor,
+    start: Tensor,
+    cache: Sequence[Tensor],
 ) -> tuple[Tensor, list[Tensor]]:
-    """The `(T, heads * D)` result for queries `(T, heads, D)`, and the new cache.
+    """The `(T, H * D)` result for the queries, keys and values in `heads (T, H + 2 * kv_heads, D)`.
 
-    `keys` and `values` are `(T, kv_heads, D)`. With a `cache`, of past keys and past values that are
-    each `(layers, kv_heads, capacity, D)`, they are put in its `layer` from position `start`.
+    `position` is empty, or what `rotary.Rotation` gives. A `cache` is past keys and past values, each
+    `(layers, kv_heads, capacity, D)`; it is returned with the new ones in its `layer` from `start`.
     """
-    length = queries.shape[0]
-    if not cache:
-        return causal_attention(queries, keys, values).reshape((length, -1)), []
-    index = ops.concat([layer.reshape((1,)), start.reshape((1,))])
-    cache = [_stored(past, new, index) for past, new in zip(cache, (keys, values), strict=True)]
-    return _CACHED_ATTENTION(queries, *cache, layer, start).reshape((length, -1)), cache
-
-
-def _stored(past: Tensor, new: Tensor, index: Tensor) -> Tensor:
-    entry = ops.cast(new.transpose((1, 0, 2)), past.dtype)
-    entry = entry.reshape((1, *entry.shape))
-    return ops.dynamic_update(past, index, entry, axes=[0, 2], sizes=[1, new.shape[0]], no_overlap=False)
+    length, count, _ = heads.shape
+    if cache:
+        result, *cache = _CACHED_ATTENTION.apply(heads, *cache, layer, start, *position).outputs
+    else:
+        queries, keys, values = ops.split(heads, [count - 2 * kv_heads, kv_heads, kv_heads], axis=1)
+        if position:
+            queries, keys = rotate(queries, *position), rotate(keys, *position)
+        result = causal_attention(queries, keys, values)
+    return result.reshape((length, -1)), list(cache)

@@ -89,7 +89,6 @@ class _Block(Module):
         self, x: Tensor, position: list[Tensor], layer: Tensor, start: Tensor, cache: list[Tensor]
     ) -> tuple[Tensor, ...]:
         heads = self.qkv(self.attention_norm(x)).reshape((x.shape[0], -1, self.size.head_width))
-        queries, keys, values = ops.split(heads, 3, axis=1)
-        attended, cache = attend(queries, keys, values, layer, start, cache)
+        attended, cache = attend(heads, self.size.kv_heads, position, layer, start, cache)
         x = x + self.output(attended)
         return x + self.down(ops.gelu(self.up(self.mlp_norm(x)))), *cache

@@ -95,9 +95,7 @@ class _Block(Module):
     ) -> tuple[Tensor, ...]:
         size = self.size
         heads = self.qkv(self.attention_norm(x)).reshape((x.shape[0], -1, size.head_width))
-        queries, keys, values = ops.split(heads, [size.heads, size.kv_heads, size.kv_heads], axis=1)
-        queries, keys = rotary.rotate(queries, *position), rotary.rotate(keys, *position)
-        attended, cache = attend(queries, keys, values, layer, start, cache)
+        attended, cache = attend(heads, size.kv_heads, position, layer, start, cache)
         x = x + self.output(attended)
         gate, up = ops.split(self.gate_up(self.mlp_norm(x)), 2, axis=1)
         return x + self.down(ops.swish(gate) * up), *cache

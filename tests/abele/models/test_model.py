@@ -75,3 +75,10 @@ def test_bad_requests_are_refused(folder, arguments, message):
 def test_tokens_outside_the_vocabulary_are_refused(folder, tokens, message):
     with pytest.raises(abele.AbeleError, match=message):
         abele.load(folder, quantize=False).logits(tokens)
+
+
+def test_a_step_does_not_copy_the_cache(tmp_path):
+    make_model(tmp_path / "model", max_position_embeddings=8192)
+    decoder = abele.load(tmp_path / "model")._decoder_for(8192)
+    keys_bytes = 2 * 2 * 8192 * 16 * 2
+    assert decoder._session._executable.memory_analysis().temp_size_in_bytes < keys_bytes / 2
