@@ -2,6 +2,7 @@
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE  // Or the unrolled loops take many minutes to compile.
 #include <simde/x86/avx512.h>
 
 // SIMDe 0.7 lacks those below.
