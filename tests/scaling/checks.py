@@ -1,6 +1,7 @@
 """Programs checked against NumPy, under any devices and instances: `python -m tests.scaling.checks R...`."""
 
 import sys
+import tempfile
 
 import jax
 import numpy as np
@@ -102,6 +103,30 @@ def check_state(replicas):
     np.testing.assert_array_equal(session.get_tensor_data(sharded), whole * (1 + 2 * replicas))
 
 
+def check_cache(replicas):
+    """The second session loads what the first compiled, unless the program spans instances."""
+    with tempfile.TemporaryDirectory() as folder:
+        for start in (1, 2):
+            ir, mine = shared_ir(replicas)
+            options = ir._pb_ir.getSessionOptions()
+            options.enableEngineCaching, options.cachePath, options.enableStochasticRounding = (
+                True,
+                folder,
+                True,
+            )
+            with ir.main_graph, popxl.in_sequence():
+                stream, x = load((), popxl.float16)
+                total = popxl.variable(start, popxl.float16)
+                result = store(ops.add_(total, collectives.replicated_all_reduce(x)) + x)
+            data = np.arange(replicas, dtype=np.float16)
+            with popxl.Session(ir, "ipu_hw") as session:
+                for run in (1, 2):
+                    found = session.run({stream: data[mine]})[result]
+                    np.testing.assert_array_equal(found, start + run * data.sum() + data[mine])
+            was_compiled = isinstance(session._executable, jax.stages.Compiled)
+            assert was_compiled == (start == 1 or popdist.getNumInstances() > 1)
+
+
 def check_fault(replicas):
     """The last replica alone uses a stream too often, and every instance hears of it."""
     ir, _ = shared_ir(replicas)
@@ -123,5 +148,6 @@ if __name__ == "__main__":
     for count in counts:
         check_collectives(count)
     check_state(counts[0])
+    check_cache(counts[0])
     check_fault(counts[0])
     print(f"checked on {jax.local_device_count()} devices")

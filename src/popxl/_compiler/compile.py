@@ -37,8 +37,8 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
     if (
         program.check_finite
         or not (options.enableEngineCaching and options.cachePath and device.is_hardware)
-        # `_Deserialized` knows of one device, and of one memory on it.
-        or program.spread.devices
+        # What is deserialized knows of one process, and of one memory on each device.
+        or program.spread.instances > 1
         or program.on_host
     ):
         return compile_afresh(program)
@@ -50,7 +50,8 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
         content = lower().as_text()
     described = f"{device.numIpus} {fingerprint.surroundings(program)} {content}"
     entry = CacheEntry(options.cachePath, hashlib.sha256(described.encode()).digest())
-    if loaded := entry.load(functools.partial(_Deserialized, program)):
+    loader = _DeserializedOnDevices if program.spread.devices else _Deserialized
+    if loaded := entry.load(functools.partial(loader, program)):
         return loaded
     compiled = _compile(program, lower())
     if _stands_alone(lower()):
@@ -110,4 +111,20 @@ class _Deserialized:
         streamed = self._to_device(inputs if run_number is None else [*inputs, run_number])
         results = self._executable.execute_sharded([*updated, *fixed, *streamed])
         arrays = [array for (array,) in results.disassemble_into_single_device_arrays()]
+        return arrays[: self._updated], arrays[self._updated : -1], arrays[-1]
+
+
+class _DeserializedOnDevices:
+    """The same for a program on several devices, whose results come as a part from each."""
+
+    def __init__(self, program: Program, payload: bytes) -> None:
+        self._spread, self._updated = program.spread, len(program.updated)
+        devices = list(self._spread.devices)
+        self._executable = devices[0].client.deserialize_executable(payload, devices, None)
+        self._axes = [0] * self._updated + [1] * len(program.outputs) + [None]
+
+    def __call__(self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: Any) -> Any:
+        numbers = [] if run_number is None else [jax.device_put(run_number, self._spread.sharding(None))]
+        results = self._executable.execute_sharded([*updated, *fixed, *inputs, *numbers])
+        arrays = list(map(self._spread.joined, self._axes, results.disassemble_into_single_device_arrays()))
         return arrays[: self._updated], arrays[self._updated : -1], arrays[-1]

@@ -1,5 +1,6 @@
 """Which device runs which replicas."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -79,6 +80,16 @@ class Spread:
     def sharding(self, axis: int | None) -> NamedSharding | None:
         """That of an array with the lanes on `axis` or, for None, with a copy on each device."""
         return NamedSharding(self.mesh, partition(axis)) if self.devices else None
+
+    def joined(self, axis: int | None, parts: Sequence[jax.Array]) -> jax.Array:
+        """One array from a part on each local device: its lanes along `axis` or, for None, a whole copy."""
+        first, sharding = parts[0], self.sharding(axis)
+        if sharding is None:
+            return first
+        shape = tuple(n * len(self.devices) if i == axis else n for i, n in enumerate(first.shape))
+        return jax.make_array_from_single_device_arrays(
+            shape, sharding.with_memory_kind(first.sharding.memory_kind), list(parts)
+        )
 
 
 def partition(axis: int | None) -> PartitionSpec:

@@ -13,7 +13,6 @@ from jax import lax
 
 from popxl._compiler.spread import DEVICE_AXIS, Spread, devices_by_instance, partition
 from popxl._launch import Launch
-from popxl._runtime import shards
 from popxl.errors import popart_runtime_error
 
 _LONGEST_PURPOSE = 120
@@ -60,9 +59,7 @@ def merge(array: np.ndarray) -> None:
         part = flat[start : start + 4 * _WORDS[-1]]
         words = np.zeros(next(size for size in _WORDS if 4 * size >= len(part)), np.uint32)
         words.view(np.uint8)[: len(part)] = part
-        total = add(
-            shards.joined(spread, 0, [jax.device_put(words, device) for device in spread.local_lanes])
-        )
+        total = add(spread.joined(0, [jax.device_put(words, device) for device in spread.local_lanes]))
         part[:] = np.asarray(total).view(np.uint8)[: len(part)]
 
 

@@ -1,24 +1,9 @@
-"""Arrays that span devices, from and to the parts that this process has."""
-
-from collections.abc import Sequence
+"""Arrays that span devices, and the parts of them that this process has."""
 
 import jax
 import numpy as np
 
 from popxl._compiler.spread import Spread
-
-
-def joined(spread: Spread, axis: int | None, parts: Sequence[jax.Array]) -> jax.Array:
-    """One array from a part on each local device: its lanes along `axis` or, for None, a whole copy."""
-    first = parts[0]
-    if not spread.devices:
-        return first
-    shape = tuple(n * len(spread.devices) if i == axis else n for i, n in enumerate(first.shape))
-    sharding = spread.sharding(axis)
-    assert sharding is not None
-    return jax.make_array_from_single_device_arrays(
-        shape, sharding.with_memory_kind(first.sharding.memory_kind), list(parts)
-    )
 
 
 def parts_of(spread: Spread, array: jax.Array) -> list[np.ndarray]:
@@ -35,7 +20,7 @@ def from_stream(spread: Spread, data: np.ndarray) -> jax.Array:
         jax.device_put(data[:, [replica - spread.local.start for replica in replicas]], device)
         for device, replicas in spread.local_lanes.items()
     ]
-    return joined(spread, 1, parts)
+    return spread.joined(1, parts)
 
 
 def to_stream(spread: Spread, result: jax.Array) -> np.ndarray:

@@ -101,9 +101,9 @@ class DeviceState:
         lanes = self._spread.local_lanes
         if key in self._program.shared:
             value = self._initial(key, [0])
-            return shards.joined(self._spread, None, [jax.device_put(value, device) for device in lanes])
+            return self._spread.joined(None, [jax.device_put(value, device) for device in lanes])
         parts = [jax.device_put(self._initial(key, replicas), device) for device, replicas in lanes.items()]
-        return shards.joined(self._spread, 0, parts)
+        return self._spread.joined(0, parts)
 
     def _owned(self, key: Key, previous: jax.Array | None) -> jax.Array:
         """What XLA overwrites, it must own. The copy ends before anything can write to the host's again."""
@@ -114,7 +114,7 @@ class DeviceState:
             ).block_until_ready()
             for device, replicas in self._spread.local_lanes.items()
         ]
-        return shards.joined(self._spread, 0, parts)
+        return self._spread.joined(0, parts)
 
     def _place(self, key: Key, device: Any) -> Any:
         return host_memory.pinned(device) if key in self._program.on_host else device
