@@ -2,7 +2,14 @@
 
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from abele._files import read_json
 from abele.errors import AbeleError
@@ -15,6 +22,9 @@ from abele.quantization import saved
 def download(name: str) -> Path:
     """A folder with the model of this name. One that cannot run is refused before its weights are fetched."""
     try:
+        if not isinstance(try_to_load_from_cache(name, "config.json"), str):
+            # This fails at once if the hub is out of reach, where a download would retry for half a minute.
+            get_hf_file_metadata(hf_hub_url(name, "config.json"))
         architecture_of(Config(read_json(Path(hf_hub_download(name, "config.json"))), f"The model {name}"))
         wanted = ["config.json", *TOKENIZER_FILES, "model*.safetensors*", *saved.FILES]
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
