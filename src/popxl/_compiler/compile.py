@@ -50,7 +50,7 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
         content = lower().as_text()
     described = f"{device.numIpus} {fingerprint.surroundings(program)} {content}"
     entry = CacheEntry(options.cachePath, hashlib.sha256(described.encode()).digest())
-    loader = _DeserializedOnDevices if program.spread.devices else _Deserialized
+    loader: Callable[..., Executable] = _DeserializedOnDevices if program.spread.devices else _Deserialized
     if loaded := entry.load(functools.partial(loader, program)):
         return loaded
     compiled = _compile(program, lower())
