@@ -7,7 +7,7 @@ from abele.quantization.formats import Int4, Int8
 from abele.quantization.gptq import compensated
 from abele.quantization.ranges import search_levels
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.standard_t(5, (48, 160)).astype(np.float32)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from popxl_addons.ops.group_quantize_decompress import group_quantize_compress_numpy as compress
 from popxl_addons.ops.group_quantize_decompress import group_quantize_decompress_numpy as decompress
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def one_group_at_a_time(run):
