@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from popxl._ir.aliasing import aliased_inputs, before_modifiers
+from popxl._ir.deferred import dense
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
 from popxl._ir.ordering import predecessors
@@ -82,7 +83,7 @@ def _set_bits(mask: int) -> Iterator[int]:
 def _region(root: Tensor, tensor: Tensor) -> int:
     """The elements of `root` that `tensor` covers, as the bits of a number."""
     covered = np.zeros(root.nelms + 1, bool)
-    covered[np.asarray(_element_numbers(root, tensor))] = True
+    covered[_element_numbers(root, tensor)] = True
     return int.from_bytes(np.packbits(covered[1:]).tobytes())
 
 
@@ -94,7 +95,7 @@ def _element_numbers(root: Tensor, tensor: Tensor) -> np.ndarray:
     view = tensor._producer
     if view is None or not aliased_inputs(tensor) or view.primitive.contextual:
         return np.zeros(tensor.shape, np.uint32)
-    return view.lower(None, [_element_numbers(root, source) for source in view.inputs])[0]
+    return np.asarray(dense(view.lower(None, [_element_numbers(root, source) for source in view.inputs])[0]))
 
 
 def _message(graph: Graph, root: Tensor, write: _Access, other: _Access) -> str:
