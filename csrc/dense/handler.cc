@@ -11,6 +11,7 @@
 #include "ffi/batch.h"
 #include "ffi/errors.h"
 #include "isa.h"
+#include "pages.h"
 
 namespace abele::dense {
 namespace {
@@ -46,6 +47,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer left, ffi::AnyBuffer righ
     return ffi::Error::Success();
   }
 
+  prefer_huge_pages(y->untyped_data(), y->size_bytes());
   const auto compute = [&](int64_t index, int64_t rows, const Workers& workers) {
     const auto matrix = [&](const ffi::AnyBuffer& buffer, bool transposed) -> Matrix {
       return {batch.slice<char>(buffer, index), batch.size(buffer, 1), buffer.element_type() == ffi::F16,

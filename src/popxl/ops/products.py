@@ -40,7 +40,7 @@ def product_shape(lhs: Shape, rhs: Shape) -> Shape:
     return (*broadcast_shape(lhs[:-2], rhs[:-2]), *lhs[-2:-1], *(rhs[-1:] if len(rhs) > 1 else ()))
 
 
-def _infer(lhs: Tensor, rhs: Tensor, output_type: dtypes.dtype | None) -> TensorSpec:
+def _infer(lhs: Tensor, rhs: Tensor, output_type: dtypes.dtype | None, **_: bool) -> TensorSpec:
     if any(dtype and dtype.is_float8 for dtype in (lhs.dtype, rhs.dtype, output_type)):
         raise popart_exception("matmul cannot take or give float8; use ops.matmul_pow2scaled.")
     return TensorSpec(product_shape(lhs.shape, rhs.shape), output_type or lhs.dtype)
@@ -82,8 +82,16 @@ def multiply(lhs: Value, rhs: Value) -> jax.Array:
     return _multiply_arrays(rows, rhs)[..., 0, :] if lhs.ndim == 1 else _multiply_arrays(lhs, rhs)
 
 
-def _matmul(lhs: Value, rhs: Value, output_type: dtypes.dtype | None) -> jax.Array:
-    left = as_stored(lhs)
+def _swapped(matrix: Value) -> Value:
+    return matrix.stored if isinstance(matrix, Transposed) else Transposed(dense(matrix))
+
+
+def _matmul(lhs: Value, rhs: Value, output_type: dtypes.dtype | None, by_columns: bool = False) -> Value:
+    """With `by_columns` the transpose is computed, for a result that will be transposed again."""
+    left, right = as_stored(lhs), as_stored(rhs)
+    if by_columns and output_type and not isinstance(left, Deferred) and not isinstance(right, Deferred):
+        product = _matmul(_swapped(rhs), _swapped(lhs), output_type)
+        return Transposed(dense(product).astype(output_type.on_device))
     if output_type and not isinstance(left, Deferred):
         # Integers would wrap in their own type, before the result is converted.
         wide = jnp.promote_types(left.dtype, output_type.on_device)
@@ -100,9 +108,16 @@ def _flipped(t: Tensor) -> Tensor:
     return transpose(t, (*range(t.rank - 2), t.rank - 1, t.rank - 2))
 
 
+def _is_flipped(t: Tensor) -> bool:
+    """Whether `t` was made by a transpose that puts the last axis second to last."""
+    maker = t._producer
+    return maker is not None and tuple(maker.attrs.get("permutation", ()))[-2:-1] == (t.rank - 1,)
+
+
 def _grad(op: GradOp, dy: Tensor) -> tuple[Tensor, Tensor]:
-    def product(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
-        result = MATMUL(a, b, output_type=like.dtype, hints=op.forward.hints)
+    def product(a: Tensor, b: Tensor, index: int) -> Tensor:
+        like, by_columns = op.inputs[index], _is_flipped(op.forward.inputs[index])
+        result = MATMUL(a, b, output_type=like.dtype, by_columns=by_columns, hints=op.forward.hints)
         return _shaped(result, *like.shape) if result.nelms == like.nelms else result
 
     lhs, rhs = op.inputs
@@ -112,7 +127,7 @@ def _grad(op: GradOp, dy: Tensor) -> tuple[Tensor, Tensor]:
         # One product over all the rows, instead of one for each batch entry and then a sum.
         a = _shaped(a, math.prod(a.shape[:-1]), a.shape[-1])
     dy = _shaped(dy, *product_shape(a.shape, b.shape))
-    da, db = product(dy, _flipped(b), lhs), product(_flipped(a), dy, rhs)
+    da, db = product(dy, _flipped(b), 0), product(_flipped(a), dy, 1)
     return da, _shaped(db, *db.shape[:-1]) if rhs.rank == 1 and db.rank > 1 else db
 
 

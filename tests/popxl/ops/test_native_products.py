@@ -61,6 +61,13 @@ def test_gradients_through_a_transposed_weight(any_kernel):
     np.testing.assert_array_equal(dw, np.einsum("bro,bri->oi", dy, x))
 
 
+def test_gradients_of_transposed_operands_with_batch_axes(any_kernel):
+    a, b, dy = whole_numbers((2, 1, 48, 40), (3, 56, 48), (2, 3, 40, 56))
+    da, db = gradients(lambda a, b: flipped(a) @ flipped(b), [a, b], [dy])
+    np.testing.assert_array_equal(da[:, 0], np.einsum("xymn,ynk->xkm", dy, b))
+    np.testing.assert_array_equal(db, np.einsum("xymn,xkm->ynk", dy, a[:, 0]))
+
+
 def test_transposes_compose():
     (x,) = whole_numbers((2, 3, 4))
     pairs = list(itertools.product(itertools.permutations(range(3)), repeat=2))
