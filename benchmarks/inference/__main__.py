@@ -5,10 +5,15 @@ import itertools
 from pathlib import Path
 
 from benchmarks.chart import draw
-from benchmarks.inference import generation, layers, startup
+from benchmarks.inference import generation, gpu, layers, startup
 from benchmarks.measure import report
 
-PARTS = {"layers": layers.results, "generation": generation.results, "startup": startup.results}
+PARTS = {
+    "layers": layers.results,
+    "generation": generation.results,
+    "startup": startup.results,
+    "gpu": gpu.results,
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks.inference", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))

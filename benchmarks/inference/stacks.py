@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import popxl
+from abele.quantization.formats import Int4
 from benchmarks.measure import THREADS
 from popxl import ops
 from popxl_addons.ops.group_quantize_decompress import group_quantize_decompress
@@ -35,15 +36,19 @@ def random_layer(width: int, seed: int) -> Layer:
     return Layer(codes, scale.astype(np.float16))
 
 
+def packed(layer: Layer) -> tuple[np.ndarray, ...]:
+    """The codes, scales and biases of `group_quantize_decompress`."""
+    return Int4(GROUP_SIZE).pack(layer.codes, layer.scale, -8 * layer.scale)
+
+
 def in_abele(layers: list[Layer], x: np.ndarray, dim: int = 0, int8_activations: bool = False) -> Run:
     """Through `Session.run`, with the host transfers. With `dim=-1` the layers are the transposes."""
     ir = popxl.Ir()
     with ir.main_graph:
         source, sink = popxl.h2d_stream(x.shape, popxl.float32), popxl.d2h_stream(x.shape, popxl.float32)
         y = ops.host_load(source)
-        for codes, scale in layers:
-            words = (codes[..., 0::2] << 4 | codes[..., 1::2]).view(">u2").astype(np.uint16)
-            weight = group_quantize_decompress(*map(popxl.variable, (words, scale, -8 * scale)), dim)
+        for layer in layers:
+            weight = group_quantize_decompress(*map(popxl.variable, packed(layer)), dim)
             y = y @ ops.cast(weight, popxl.float32)
         ops.host_store(sink, y)
     session = popxl.Session(ir, int8_activations=int8_activations).__enter__()

@@ -1,0 +1,36 @@
+"""Files that released versions wrote, which every later version must open. Never make them again.
+
+Each `expected.json` holds logits that transformers and PEFT gave for the same weights.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import abele
+import popxl
+import popxl_addons as addons
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("adapter", [None, HERE / "adapter-1"], ids=["model-1", "adapter-1"])
+def test_a_quantised_model_and_its_adapter_give_the_same_logits(adapter, tmp_path, monkeypatch):
+    monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path))
+    expected = json.loads(((adapter or HERE / "model-1") / "expected.json").read_text())
+    logits = abele.load(HERE / "model-1", adapter=adapter).logits(expected["tokens"])
+    np.testing.assert_allclose(logits[-1, :32], expected["logits"], atol=1e-4)
+
+
+def test_a_checkpoint_gives_its_values_and_its_step():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        weight, count = popxl.variable(np.zeros((2, 3), np.float16)), popxl.variable(0)
+        count += 1
+    state = addons.NamedTensors.from_dict({"layer.weight": weight, "count": count})
+    session = addons.TaskSession([], [], state, ir=ir)
+    session.load_checkpoint(str(HERE / "checkpoint-1"), report_missing="error")
+    assert session.get_tensor_data(weight).tolist() == [[0, 0.5, 1], [1.5, 2, 2.5]]
+    assert (session.get_tensor_data(count), session.session_state["steps"]) == (3, 3)
