@@ -14,7 +14,7 @@ run: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 	$(WITH_NPU) $(BIN)/pytest -q packages/torch_npu/tests
 
 test-hub: $(VENV)/.dev
@@ -27,8 +27,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/mypy --config-file packages/torch_npu/pyproject.toml packages/torch_npu/src
-	$(BIN)/lint-imports
+	cd packages/torch_npu && $(abspath $(BIN))/mypy
+	$(BIN)/lint-imports --no-logo
 
 manual: $(VENV)/.dev
 	$(BIN)/mkdocs build --quiet

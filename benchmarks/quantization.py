@@ -14,7 +14,7 @@ CALIBRATION_WINDOWS = 32
 
 
 def calibrate(model: str, text: str, folder: Path) -> None:
-    """Run `abele quantize`, and set its time beside that of evaluating the float model on the same windows."""
+    """Time `abele quantize`, beside evaluating the float model on the same windows."""
     (path := folder.with_suffix(".txt")).write_text(text, "utf-8")
     started = time.perf_counter()
     peak = peak_bytes(
@@ -23,9 +23,7 @@ def calibrate(model: str, text: str, folder: Path) -> None:
     quantised = time.perf_counter()
     abele.load(model, quantize=False).evaluate(text, windows=CALIBRATION_WINDOWS)
     ours, peer = quantised - started, time.perf_counter() - quantised
-    print(
-        f"Calibrating: {ours:.0f} s, {ours / peer:.1f} times evaluating ({peer:.0f} s), in {peak / 1e6:.0f} MB\n"
-    )
+    print(f"Calibrating: {ours:.0f} s, {ours / peer:.1f} times evaluating, in {peak / 1e6:.0f} MB\n")
 
 
 def main() -> None:
