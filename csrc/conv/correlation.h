@@ -68,8 +68,9 @@ class Correlator {
       for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
       if constexpr (kRows > 2) prefetch(target + r * pitch, 0);
     }
-    const Step *step = part.steps, *const end = step + part.step_count;
-    do {
+    const Step* const end = part.steps + part.step_count;
+#pragma GCC unroll 4
+    for (const Step* step = part.steps; step != end; ++step) {
       const int64_t weight_offset = step->weight, data_offset = step->data;
       Floats x[kVectors];
       ABELE_UNROLL
@@ -80,7 +81,7 @@ class Correlator {
         ABELE_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][v] = V::multiply_add(weight, x[v], sums[r][v]);
       }
-    } while (++step != end);
+    }
 
     const bool add = part.add;
     ABELE_UNROLL

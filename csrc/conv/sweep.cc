@@ -21,7 +21,7 @@ constexpr int64_t kFewestPositions = 64, kEfficientPositions = 256, kMostPositio
 // Down to kEfficientPositions, tiles shrink so that threads have this many.
 constexpr int64_t kTilesToShare = 16;
 // The channels of the result that share one staging of the data, and one of the weights.
-constexpr int64_t kTaskRows = 256, kBlockRows = 48;
+constexpr int64_t kTaskRows = 256, kFewestTaskRows = 12, kBlockRows = 128;
 // Limits on the channels of the data that are staged together.
 constexpr int64_t kBlockChannels = 128, kBlockSteps = 256, kBlockWeights = 1024;
 // Rows of weights that lie a multiple of this apart compete for one set of the first-level cache. They are
@@ -56,7 +56,7 @@ class Sweep {
         taps_(product(problem.kernel)),
         phases_(direction.phases.size()),
         block_channels_(choose_block_channels()),
-        task_rows_(smaller(direction.result.channels, std::max(kTaskRows / phases_, kBlockRows / 4))),
+        task_rows_(smaller(direction.result.channels, std::max(kTaskRows / phases_, kFewestTaskRows))),
         tiling_(data_view_, direction.taps, direction.grid, choose_positions(),
                 std::max<double>(task_rows_, 1.5) * taps_, routines.lanes),
         sum_pitch_(spread_pitch(tiling_.span(tiling_[0]) + routines.lanes - 1)),

@@ -1,6 +1,8 @@
 """Passing large arrays to and from XLA without fresh memory, whose page faults cost more than a copy."""
 
+import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +12,9 @@ from popxl._host_data import aligned_zeros, is_aligned
 # Smaller arrays come from memory that the allocator keeps anyway.
 LARGE_BYTES = 2**16
 _MOST_KEPT_BYTES = 2**26
+# One thread cannot use all of the memory's bandwidth, but each needs this much to repay waking it.
+_BYTES_PER_THREAD = 2**22
+_MOST_THREADS = min(os.cpu_count() or 1, 4)
 
 
 class AlignedInputs(threading.local):
@@ -17,6 +22,7 @@ class AlignedInputs(threading.local):
 
     def __init__(self) -> None:
         self._buffers: dict[int, np.ndarray] = {}
+        self._helpers = ThreadPoolExecutor(_MOST_THREADS)
 
     def of(self, index: int, array: np.ndarray) -> np.ndarray:
         """The values of input number `index`, valid until the next run."""
@@ -24,8 +30,19 @@ class AlignedInputs(threading.local):
             return array
         if index not in self._buffers:
             self._buffers[index] = aligned_zeros(array.shape, array.dtype)
-        np.copyto(self._buffers[index], array)
+        self._copy(array, self._buffers[index])
         return self._buffers[index]
+
+    def _copy(self, source: np.ndarray, target: np.ndarray) -> None:
+        parts = min(source.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)
+        if parts < 2:
+            np.copyto(target, source)
+            return
+        first, *others = zip(*(np.array_split(a.reshape(-1), parts) for a in (target, source)), strict=True)
+        copies = [self._helpers.submit(np.copyto, *pair) for pair in others]
+        np.copyto(*first)
+        for copy in copies:
+            copy.result()
 
 
 def taken_over(result: np.ndarray) -> np.ndarray:

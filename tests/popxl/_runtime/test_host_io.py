@@ -35,8 +35,8 @@ def test_each_result_is_the_callers_own(size):
         np.testing.assert_array_equal(result, -number)
 
 
-def test_a_large_unaligned_input_outlives_the_next_run():
-    size = 2**15
+@pytest.mark.parametrize("size", [2**15, 2**21 + 1], ids=["copied by one thread", "by several"])
+def test_a_large_unaligned_input_outlives_the_next_run(size):
     spare = np.empty(size + 17, np.float32)
     data = spare[-spare.ctypes.data % 64 // 4 + 1 :][:size]
     ir = popxl.Ir()
@@ -53,3 +53,27 @@ def test_a_large_unaligned_input_outlives_the_next_run():
     for run, result in enumerate(results, 1):
         np.testing.assert_array_equal(result[echo], run)
         np.testing.assert_array_equal(result[delayed], run - 1)
+
+
+def test_a_later_run_that_branches_into_too_many_transfers_is_refused():
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        stream, condition = load((), popxl.bool)
+        output = store(popxl.constant(1.0))
+        again = ir.create_graph(lambda: ops.host_store(output, popxl.constant(2.0)))
+        ops.conditional(condition, again, ir.create_empty_graph())
+    with popxl.Session(ir, "ipu_model") as session:
+        assert session.run({stream: np.array(False)})[output] == 1
+        with pytest.raises(Exception, match="was used 2 times"):
+            session.run({stream: np.array(True)})
+
+
+@pytest.mark.parametrize("last", [0.0, -0.0, 1e-30])
+def test_a_large_variable_of_nearly_all_zeros_keeps_every_bit(last):
+    data = np.zeros(2**17 + 1, np.float32)
+    data[-1] = last
+    ir = popxl.Ir()
+    with ir.main_graph:
+        output = store(popxl.variable(data))
+    with popxl.Session(ir, "ipu_model") as session:
+        assert session.run()[output].tobytes() == data.tobytes()
