@@ -66,9 +66,15 @@ class Blocked {
       __builtin_memcpy(x[m], product.x + (row + m) * product.depth + depth.begin, steps * sizeof(float));
     }
 
+    const int64_t x_stride = product.depth * sizeof(float);
+    Prefetcher next_x(product.x + depth.begin, (row + kRows) * x_stride, steps * sizeof(float), kTileRows,
+                      x_stride);
+    next_x.spread_over(divide_up(columns.end - columns.begin, B::kPanelWidth));
+
     const int64_t y_stride = product.width;
     for (int64_t column = columns.begin; column < columns.end; column += B::kPanelWidth) {
       next_band.fetch();
+      next_x.fetch();
       const typename B::PanelRow* panel = block.panel((column - columns.begin) / B::kPanelWidth);
       float* y = product.y + row * y_stride + column;
       for (int m = 0; m < kRows; ++m) prefetch(y + m * y_stride, B::kPanelWidth * sizeof(float) - 1);

@@ -41,8 +41,8 @@ void multiply_by_int8_dot(const Product& product, const Routines& routines, cons
 
 void multiply_by_blocks(const Product& product, const Routines& routines, const Workers& workers) {
   // Untransposed, narrow strips would cut the stored rows into runs too short to read quickly.
-  const Split columns = product.transposed ? Split(product.width, kTransposedBlockWidth, workers.tasks())
-                                           : Split(product.width, kUntransposedBlockWidth, workers.count());
+  const Split columns = product.transposed ? Split(product.width, kTransposedAlignment, workers.tasks())
+                                           : Split(product.width, kBlockWidth, workers.count());
   const Split rows(product.rows, kRowAlignment,
                    smaller(divide_up(workers.tasks(), columns.count()), product.rows / kMinRowsPerTask));
   workers.for_each(rows.count() * columns.count(), [&](int64_t task) {

@@ -11,8 +11,8 @@ constexpr int kMinStreamedGroupSize = 16;
 // Ranges of y start at multiples of these, so an entry meets the same instructions however y is split.
 constexpr int64_t kRowAlignment = 12;
 constexpr int64_t kDotAlignment = 4;
-constexpr int64_t kTransposedBlockWidth = 64;
-constexpr int64_t kUntransposedBlockWidth = 128;
+constexpr int64_t kTransposedAlignment = 64;
+constexpr int64_t kBlockWidth = 128;
 
 // Each writes the given part of y, and nothing else.
 struct Routines {

@@ -16,9 +16,9 @@ class Block {
   using Bits = typename V::Bits;
 
  public:
-  // The longer side lies along the stored rows, so that whole cache lines of codes are used.
-  static constexpr int kWidth = kTransposed ? kTransposedBlockWidth : kUntransposedBlockWidth;
-  static constexpr int kDepth = 16384 / kWidth;
+  // Either side spans whole cache lines of codes. Each block fetches x again, so wide ones are cheaper.
+  static constexpr int kWidth = kBlockWidth;
+  static constexpr int kDepth = kTransposed ? 256 : 128;
   static constexpr int kStoredRows = kTransposed ? kWidth : kDepth;
   static constexpr int kStoredColumns = kTransposed ? kDepth : kWidth;
   static constexpr int kPanelVectors = 2;

@@ -16,7 +16,7 @@ constexpr int64_t kBlockedAlignment = 32;
 
 // Untransposed, this many stored rows are rounded together, for at most so many rows of x at once.
 constexpr int kBandRows = 64;
-constexpr int64_t kMaxUntransposedRows = 32;
+constexpr int64_t kMaxUntransposedRows = 64;
 
 // The products write the given columns of y, and nothing else. A row of x that is not finite gives a row
 // of y with no finite entry.

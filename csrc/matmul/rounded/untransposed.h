@@ -24,8 +24,8 @@ class Untransposed {
   static constexpr int kDirectSpans = smaller(kLineSpans, V::kRegisters / 2 / kSpanVectors);
   static constexpr int kFetchesPerSpan = 2;
 
-  // How many spans of totals are kept: 128 KB, or 16 groups of 64 for the most rows.
-  static constexpr int kCapacity = 1024;
+  // How many spans of totals are kept: a vector of groups of 64 for the most rows.
+  static constexpr int kCapacity = kMaxUntransposedRows * V::kLanes * 64 / kSpan;
 
   // A span's columns, in the order that unpacking leaves them.
   using SpanTotals = Floats[kSpanVectors];
@@ -120,6 +120,9 @@ class Untransposed {
 
     for (int64_t row = 0; row < product.rows; ++row, ++piece) {
       const float* x = product.x + row * product.depth + k;
+      for (size_t byte = 0; byte < kBandRows * sizeof *x; byte += kCacheLine) {
+        prefetch(x, 2 * product.depth * sizeof *x + byte);
+      }
       float padded[kBandRows];
       if (depth < kBandRows) {
         for (int64_t r = 0; r < kBandRows; ++r) padded[r] = r < depth ? x[r] : 0;
