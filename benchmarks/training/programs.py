@@ -27,5 +27,5 @@ def streamed(build: Build, *arrays: np.ndarray, replicas: int = 1) -> tuple[popx
 def running(build: Build, *arrays: np.ndarray, replicas: int = 1) -> Iterator[Callable[[], list[np.ndarray]]]:
     """A function that runs that program."""
     ir, inputs = streamed(build, *arrays, replicas=replicas)
-    with popxl.Session(ir, "ipu_model", weights_to_host_on_exit=False) as session:
+    with popxl.Session(ir, "ipu_model") as session:
         yield lambda: list(session.run(inputs).values())

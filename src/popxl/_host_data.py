@@ -8,6 +8,7 @@ import numpy as np
 
 # XLA's CPU client uses a host array in place only if it starts on a cache line.
 _ALIGNMENT = 64
+_LARGE_BYTES = 2**18
 
 
 def as_array(data: Any) -> np.ndarray:
@@ -35,5 +36,15 @@ def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def aligned_copy(array: np.ndarray) -> np.ndarray:
     """A C-ordered copy that the CPU device can share instead of copying again."""
     copy = aligned_zeros(array.shape, array.dtype)
-    copy[...] = array
+    # Pages that are never written take no memory, and an optimiser's state is gigabytes of zeros.
+    if not _is_large_and_zero(array):
+        copy[...] = array
     return copy
+
+
+def _is_large_and_zero(array: np.ndarray) -> bool:
+    """By its bytes, because -0.0 equals 0."""
+    if array.nbytes < _LARGE_BYTES or not array.flags.c_contiguous:
+        return False
+    raw = array.reshape(-1).view(np.uint8)
+    return not any(raw[start : start + _LARGE_BYTES].max() for start in range(0, len(raw), _LARGE_BYTES))

@@ -114,11 +114,11 @@ class Session:
         if self._was_attached_stack.pop():
             return
         try:
-            if exc_type is None and self.weights_to_host_on_exit and self._can_fetch:
-                self.weights_to_host()
+            with self._state.releasing():
+                if exc_type is None and self.weights_to_host_on_exit and self._can_fetch:
+                    self.weights_to_host()
         finally:
             self._device.detach()
-            self._state.release()
 
     def run(
         self, inputs: Inputs | None = None, downcast_inputs: bool = True
@@ -160,6 +160,9 @@ class Session:
                 state.updated, results, counters = self._executable(
                     state.updated, state.fixed, arguments, run_number
                 )
+            if self._io.fixed_counts is not None:
+                counters.block_until_ready()
+                return results, self._io.fixed_counts
             counts = np.asarray(counters).reshape(program.spread.count, -1)
         # JAX raises either, by whether the failure comes before or after the call returns.
         except (jax.errors.JaxRuntimeError, ValueError) as error:

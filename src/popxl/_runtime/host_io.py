@@ -38,7 +38,11 @@ class HostIo:
         self._takes_arrays_as_given = not self._spread.devices and not any(
             stream.dtype.is_float8 for stream in self.inputs
         )
-        self._accepted_counts = b""
+        # Without a conditional, every run makes the same transfers, so only the first needs checking.
+        self._counts_can_vary = any(len(op.graphs) > 1 for graph in self._graphs for op in graph._ops) or any(
+            not isinstance(counter, Cursor) for counter in self._counters
+        )
+        self.fixed_counts: np.ndarray | None = None
         sizes = [math.prod(shape) * dtype.itemsize for _, shape, dtype, _ in self._input_forms]
         aligns = jax.default_backend() == "cpu" and max(sizes, default=0) >= LARGE_BYTES
         self._aligned = AlignedInputs() if aligns else None
@@ -116,8 +120,6 @@ class HostIo:
 
     def check_counters(self, counts: np.ndarray) -> None:
         """Raise what a run, whose counters ended as `counts[replica, counter]`, has met."""
-        if counts.tobytes() == self._accepted_counts:
-            return
         for counter, count in zip(self._counters, counts.max(axis=0).tolist(), strict=False):
             if isinstance(counter, Cursor) and count > self._transfers:
                 ops = (op for graph in self._graphs for op in graph._ops if op.primitive.slots)
@@ -127,7 +129,7 @@ class HostIo:
                     f"{self._transfers}. Set it to at least {count} before making the Session.{users}"
                 )
             counter.check(count)
-        self._accepted_counts = counts.tobytes()
+        self.fixed_counts = None if self._counts_can_vary else counts
 
     def to_host(self, results: list[jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
         """New arrays of a run's results."""

@@ -1,6 +1,7 @@
 """The variables and remote buffers of an attached session, on the devices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -18,6 +19,14 @@ from popxl.errors import popart_exception
 Key = Tensor | RemoteData | ConstantData
 
 
+def _copied(array: np.ndarray, place: Any) -> jax.Array:
+    placed = jax.device_put(array, place)
+    # The CPU device shares an aligned NumPy array even with `may_alias=False`, which works only on its own.
+    if jax.default_backend() == "cpu":
+        placed = jax.device_put(placed, place, may_alias=False)
+    return placed.block_until_ready()
+
+
 class DeviceState:
     """The arrays for the `updated` and `fixed` arguments of a program; empty until the first upload."""
 
@@ -25,7 +34,7 @@ class DeviceState:
         self._program, self._spread = program, program.spread
         self.updated: list[jax.Array] = []
         self.fixed: list[jax.Array] = []
-        self.is_loaded = False
+        self.is_loaded = self._is_releasing = False
         self._remote: dict[RemoteData, list[tuple[Variable, int]]] = {}
         self._fixed_keys, used = set(program.fixed), set(program.updated)
         for variable in program.variables:
@@ -57,13 +66,31 @@ class DeviceState:
         for fixed, array in zip(self._program.fixed, self.fixed, strict=self.is_loaded):
             if isinstance(fixed, Tensor) and not self._program.residents[fixed]._is_lent:
                 self._undo_host_edits(fixed, array)
-        for key, array in zip(self._program.updated, self.updated, strict=self.is_loaded):
+        arrays = self._drained() if self._is_releasing else iter(self.updated)
+        for key in self._program.updated if self.is_loaded else ():
+            array = next(arrays)
             if isinstance(key, Tensor):
                 self._fetch(self._program.residents[key], self._by_replica(array))
             elif key in self._remote:
                 held = self._by_replica(array)
                 for variable, offset in self._remote[key]:
                     self._fetch(variable, {replica: entries[offset] for replica, entries in held.items()})
+
+    @contextmanager
+    def releasing(self) -> Iterator[None]:
+        """Release at the end. A fetch inside frees each array as it goes, so that few are held twice."""
+        self._is_releasing = True
+        try:
+            yield
+        finally:
+            self._is_releasing = False
+            self.release()
+
+    def _drained(self) -> Iterator[jax.Array]:
+        pending = self.updated[::-1]
+        self.release()
+        while pending:
+            yield pending.pop()
 
     def release(self) -> None:
         """Free the device's memory."""
@@ -109,9 +136,7 @@ class DeviceState:
         """What XLA overwrites, it must own. The copy ends before anything can write to the host's again."""
         kept = iter(() if previous is None else shards.parts_of(self._spread, previous))
         parts = [
-            jax.device_put(
-                self._initial(key, replicas, next(kept, None)), self._place(key, device), may_alias=False
-            ).block_until_ready()
+            _copied(self._initial(key, replicas, next(kept, None)), self._place(key, device))
             for device, replicas in self._spread.local_lanes.items()
         ]
         return self._spread.joined(0, parts)

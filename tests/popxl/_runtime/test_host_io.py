@@ -77,3 +77,13 @@ def test_a_large_variable_of_nearly_all_zeros_keeps_every_bit(last):
         output = store(popxl.variable(data))
     with popxl.Session(ir, "ipu_model") as session:
         assert session.run()[output].tobytes() == data.tobytes()
+
+
+def test_an_edit_on_the_host_before_the_first_run_does_not_reach_the_device():
+    ir = popxl.Ir()
+    with ir.main_graph, popxl.in_sequence():
+        counter = popxl.variable(np.ones(2**16, np.float32))
+        output = store(ops.add_(counter, popxl.constant(1.0)))
+    with popxl.Session(ir, "ipu_model") as session:
+        session.get_tensor_data(counter)[:] = 7
+        np.testing.assert_array_equal(session.run()[output], 2)
