@@ -30,7 +30,8 @@ def _check_losses(steps: Mapping[str, Callable[[], float]]) -> None:
     """The second loss depends on the first step's gradients and updates."""
     losses = {name: np.array([step(), step()]) for name, step in steps.items()}
     for name, found in losses.items():
-        tolerance = 0.02 if name == "float16" else 1e-4
+        # PopXL's loss adds 1e-7 to each probability, which shows with a large vocabulary.
+        tolerance = 0.02 if name == "float16" else 2e-3
         assert np.allclose(found, losses["PyTorch"], tolerance), f"{name} computes something else: {losses}."
 
 

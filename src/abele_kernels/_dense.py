@@ -1,6 +1,7 @@
 """Products of float32 and float16 matrices, which are read in whichever order and type they are stored."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,5 +67,5 @@ def _dispatch(
         left, left_transposed = _widened(left, left_transposed), False
     rank = max(left.ndim, right.ndim)
     operands = [jnp.expand_dims(x, range(rank - x.ndim)) for x in (left, right)]
-    order = {"left_transposed": left_transposed, "right_transposed": right_transposed}
+    order: dict[str, Any] = {"left_transposed": left_transposed, "right_transposed": right_transposed}
     return dispatch(operands, functools.partial(_plain, **order), _native.DENSE_MATMUL, kernel, **order)
