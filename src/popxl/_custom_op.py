@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import jax
 import numpy as np
@@ -102,10 +102,9 @@ class _Use:
 
     def _lower(self, *arrays: jax.Array) -> list[jax.Array]:
         results = tree.leaves(self._call(self._function, arrays))
-        if len(results) != self._results.num_leaves:
-            raise popart_exception(
-                f"{self._name} returns {len(results)} arrays, and its `shape` {self._results.num_leaves}."
-            )
+        expected = cast(Any, self._results).num_leaves
+        if len(results) != expected:
+            raise popart_exception(f"{self._name} returns {len(results)} arrays, and its `shape` {expected}.")
         return results
 
     def _infer(self, *tensors: Tensor) -> list[TensorSpec]:

@@ -100,7 +100,7 @@ def adapter_files(
     architecture: Architecture, low_ranks: Mapping[str, LowRank], stacks: Mapping[str, np.ndarray], model: str
 ) -> dict[str, bytes]:
     """The files of the adapter whose variables are `stacks`. All of `low_ranks` have one rank and scale."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for module, *factors in _by_module(architecture, low_ranks, stacks):
         tensors |= dict(zip(_tensor_names(module), factors, strict=True))
     role, low_rank = next(iter(low_ranks.items()))

@@ -59,8 +59,8 @@ class Decoder:
                 then_inputs_dict=prefill.bind(NamedTensors(model=weights)).args,
             )
             _, step = network.module().create_graph(token, start, *cache)
-            logits, *cache = step.bind(weights).call(token, start + count, *cache)
-            for variable, updated in zip(variables, cache, strict=True):
+            logits, *stepped = step.bind(weights).call(token, start + count, *cache)
+            for variable, updated in zip(variables, stepped, strict=True):
                 ops.var_updates.copy_var_update_(variable, updated)
             self._logits = host_store(logits.reshape((-1,)))
         self._session = programs.attached_session(ir, network.int8_activations)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -65,4 +66,5 @@ class Function:
 
     def set_weights(self, array: Callable[[str], np.ndarray]) -> None:
         """Replace every weight."""
-        self._session.write_variables_data({v: array(name) for name, v in self._variables.to_dict().items()})
+        weights: dict[Any, Any] = {v: array(name) for name, v in self._variables.to_dict().items()}
+        self._session.write_variables_data(weights)

@@ -66,7 +66,7 @@ class Tokenizer:
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
         """The tokens that end a reply, by the model's own settings."""
-        stops = []
+        stops: list[Any] = []
         for name in ("config.json", "generation_config.json"):
             value = read_optional_json(self._folder / name).get("eos_token_id")
             stops += value if isinstance(value, list) else [value]

@@ -147,7 +147,7 @@ class Program:
         state |= {
             slot: jax.device_put(state[slot], jax.memory.Space.Host)
             for slot in self.updated
-            if slot in self.on_host
+            if isinstance(slot, RemoteData) and slot in self.on_host
         }
         state |= {counter: jnp.int32(0) for counter in self.counters}
         for slot in self.outputs:

@@ -88,7 +88,7 @@ class Spread:
             return first
         shape = tuple(n * len(self.devices) if i == axis else n for i, n in enumerate(first.shape))
         return jax.make_array_from_single_device_arrays(
-            shape, sharding.with_memory_kind(first.sharding.memory_kind), list(parts)
+            shape, sharding.with_memory_kind(first.sharding.memory_kind or "device"), list(parts)
         )
 
 

@@ -3,10 +3,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from popxl_addons.testing_utils import TensorInput, run_module
 
 import popxl
 from popxl_addons.layers.linear_gq import LinearGQ
+from popxl_addons.testing_utils import TensorInput, run_module
 
 
 def on_the_grid(rows, columns, group_size):
