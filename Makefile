@@ -31,7 +31,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 manual: $(VENV)/.dev
-	$(BIN)/mkdocs build --quiet
+	$(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

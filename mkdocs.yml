@@ -29,4 +29,6 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            # Parameters that are alike share one entry in a docstring.
+            docstring_options: {warnings: false}
             filters: ["!^_"]
