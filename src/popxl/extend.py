@@ -21,6 +21,7 @@ from popxl._ir.graph import Graph
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
+from popxl._memory import require_memory
 from popxl.ops._rules import elementwise, like_input
 from popxl.ops._sites import operands_of, pass_operand
 from popxl.tensor import keep_resident
@@ -62,6 +63,7 @@ __all__ = [
     "remove_graph",
     "remove_ops",
     "rename",
+    "require_memory",
     "require_supplied_gradient",
     "set_outputs",
     "storage_roots",

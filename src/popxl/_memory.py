@@ -1,0 +1,92 @@
+"""How much more memory this process can take, and the refusal of what needs more."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from popxl.errors import poplar_runtime_error
+
+_SWITCH = "ABELE_MEMORY_CHECK"
+# Asking the system takes as long as filling a megabyte.
+_WORTH_ASKING = 2**24
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+
+
+class OutOfMemory(poplar_runtime_error, MemoryError):
+    """It has the types of both a run and a NumPy array that fail for want of memory."""
+
+
+def require_memory(size: int, what: str, *, untouched: int = 0) -> None:
+    """Raise `MemoryError`, with both sizes, unless this process can fill `size` more bytes.
+
+    `what` is the subject of "... needs 3.2 GB of memory". `untouched` is further bytes that are allocated
+    and perhaps never written, which count only against `ulimit -v` and `ulimit -d`. A mapped file is
+    neither. Only Linux says what is available, so elsewhere nothing is refused.
+    """
+    if size + untouched < _WORTH_ASKING:
+        return
+    require_room(size, *min(_rooms_in_memory()), what)
+    require_room(size + untouched, *min(_rooms_in_address_space()), what)
+
+
+def require_room(size: int, room: float, where: str, what: str) -> None:
+    """Refuse `size` bytes if there is `room` for fewer."""
+    if size > room and os.environ.get(_SWITCH) != "0":
+        raise OutOfMemory(
+            f"{what} needs {readable(size)} of memory, but {readable(max(room, 0))} is available {where}. "
+            f"To try anyway, set {_SWITCH}=0."
+        )
+
+
+def readable(size: float) -> str:
+    """A number of bytes in MB, GB or TB."""
+    unit, name = (10**12, "TB") if size >= 10**12 else (10**9, "GB") if size >= 10**9 else (10**6, "MB")
+    # A damaged header can claim more than a float holds.
+    return f"{size / unit:,.2f} {name}" if size < 10**24 else "over 1,000,000,000,000 TB"
+
+
+def _rooms_in_memory() -> Iterator[tuple[float, str]]:
+    machine = _figures(_PROC / "meminfo")
+    swap = machine.get("SwapFree", 0) * 1024
+    yield machine.get("MemAvailable", math.inf) * 1024 + swap, "on this machine"
+    # The second version of control groups has one tree, with no controller's name.
+    for controller, path in re.findall(r"^\d+:(memory|):/(.*)$", _text(_PROC / "self/cgroup"), re.MULTILINE):
+        for group in (Path(path), *Path(path).parents):
+            yield _room_in_group(_CGROUPS / controller / group, swap), "under the control group's limit"
+
+
+def _room_in_group(group: Path, swap: int) -> float:
+    def left(limit: str, used: str) -> float:
+        most = _text(group / f"memory.{limit}").strip()
+        return int(most) - int(_text(group / f"memory.{used}") or 0) if most.isdigit() else math.inf
+
+    room = min(
+        left("max", "current") + min(swap, left("swap.max", "swap.current")),
+        left("limit_in_bytes", "usage_in_bytes") + swap,
+        left("memsw.limit_in_bytes", "memsw.usage_in_bytes"),
+    )
+    # What is used includes cached files, which the kernel gives up before it kills.
+    stat = _figures(group / "memory.stat")
+    caches = ("active_file", "inactive_file", "slab_reclaimable")
+    return room + sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in caches)
+
+
+def _rooms_in_address_space() -> Iterator[tuple[float, str]]:
+    limits, used = _figures(_PROC / "self/limits"), _figures(_PROC / "self/status")
+    for limit, usage, flag in (("Max address space", "VmSize", "-v"), ("Max data size", "VmData", "-d")):
+        yield limits.get(limit, math.inf) - used.get(usage, 0) * 1024, f"under `ulimit {flag}`"
+
+
+def _figures(path: Path) -> dict[str, int]:
+    """The lines of a kernel's table that are a name and then a number."""
+    lines = re.findall(r"^([A-Za-z_]+(?: [a-z]+)*):?[ \t]+(\d+)", _text(path), re.MULTILINE)
+    return {name: int(number) for name, number in lines}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
