@@ -24,6 +24,7 @@ from popxl._ir.tensor import Tensor
 from popxl._memory import require_memory
 from popxl.ops._rules import elementwise, like_input
 from popxl.ops._sites import operands_of, pass_operand
+from popxl.ops.arithmetic import divide
 from popxl.tensor import keep_resident
 from popxl.transforms.grad_info import connection, grad_graph_info
 
@@ -43,6 +44,7 @@ __all__ = [
     "custom_op",
     "dense",
     "derived",
+    "divide",
     "elementwise",
     "grad_graph_info",
     "graph_of",
