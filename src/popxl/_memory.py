@@ -18,17 +18,22 @@ class OutOfMemory(poplar_runtime_error, MemoryError):
     """It has the types of both a run and a NumPy array that fail for want of memory."""
 
 
-def require_memory(size: int, what: str, *, untouched: int = 0) -> None:
+def require_memory(size: int, what: str) -> None:
     """Raise `MemoryError`, with both sizes, unless this process can fill `size` more bytes.
 
-    `what` is the subject of "... needs 3.2 GB of memory". `untouched` is further bytes that are allocated
-    and perhaps never written, which count only against `ulimit -v` and `ulimit -d`. A mapped file is
-    neither. Only Linux says what is available, so elsewhere nothing is refused.
+    `what` is the subject of "... needs 3.2 GB of memory". Leave out mapped files, and zeros that are never
+    written. Only Linux says what is available, so elsewhere nothing is refused.
     """
-    if size + untouched < _WORTH_ASKING:
-        return
-    require_room(size, *min(_rooms_in_memory()), what)
-    require_room(size + untouched, *min(_rooms_in_address_space()), what)
+    if size >= _WORTH_ASKING:
+        require_room(size, *_least_room(), what)
+
+
+def could_ever_fit(size: int) -> bool:
+    """Whether there would be room for `size` bytes if this process first freed all that it has."""
+    if size < _WORTH_ASKING:
+        return True
+    status = _figures(_PROC / "self/status")
+    return size <= _least_room()[0] + (status.get("RssAnon", 0) + status.get("VmSwap", 0)) * 1024
 
 
 def require_room(size: int, room: float, where: str, what: str) -> None:
@@ -45,6 +50,10 @@ def readable(size: float) -> str:
     unit, name = (10**12, "TB") if size >= 10**12 else (10**9, "GB") if size >= 10**9 else (10**6, "MB")
     # A damaged header can claim more than a float holds.
     return f"{size / unit:,.2f} {name}" if size < 10**24 else "over 1,000,000,000,000 TB"
+
+
+def _least_room() -> tuple[float, str]:
+    return min(*_rooms_in_memory(), *_rooms_in_address_space())
 
 
 def _rooms_in_memory() -> Iterator[tuple[float, str]]:

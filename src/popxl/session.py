@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from itertools import starmap
 from numbers import Number
 from typing import Any, Self
 
@@ -12,17 +13,17 @@ import numpy as np
 from popxl import _dot
 from popxl._compiler import blame, finite
 from popxl._compiler.ambiguity import check_unambiguous
-from popxl._compiler.compile import Executable, compile_afresh, compile_program
+from popxl._compiler.compile import Executable, compile_afresh, compile_program, temporary_bytes
 from popxl._compiler.program import Program
-from popxl._devices import OFFLINE_VARIABLE, DeviceInfo, describe_device
+from popxl._devices import OFFLINE_VARIABLE, DeviceInfo, DeviceType, describe_device
 from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._logging import log
 from popxl._profile import Profiled
-from popxl._runtime import layout
+from popxl._runtime import footprint, interrupts, layout
 from popxl._runtime.agreement import Agreement
 from popxl._runtime.host_io import HostIo
-from popxl._runtime.state import DeviceState
+from popxl._runtime.state import LOST, DeviceState
 from popxl.errors import popart_exception, poplar_runtime_error
 from popxl.ir import Ir
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
@@ -66,14 +67,19 @@ class Session:
         if ir._options.enableInplaceAmbiguityChecking:
             for graph in self._program.graphs:
                 check_unambiguous(graph)
+        if self._device.type is not DeviceType.OfflineIpu:
+            footprint.require_before_compiling(self._program)
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
         self._agreement = Agreement(self._program)
-        self._executable: Executable = (
-            compile_program(self._program, self._device)
-            if profile is None
-            else Profiled(compile_afresh(self._program), self._program.graphs, profile)
+        compiled = (
+            compile_program(self._program, self._device) if profile is None else compile_afresh(self._program)
         )
+        self._state.temporary_bytes = temporary_bytes(compiled)
+        self._executable: Executable = (
+            compiled if profile is None else Profiled(compiled, self._program.graphs, profile)
+        )
+        self._native_call: Executable | None = None
         ir._record_session()
 
         self._can_fetch = all(v._data.flags.writeable for v in self._program.variables)
@@ -117,6 +123,10 @@ class Session:
             with self._state.releasing():
                 if exc_type is None and self.weights_to_host_on_exit and self._can_fetch:
                     self.weights_to_host()
+        except (KeyboardInterrupt, MemoryError) as error:
+            if self._host_is_stale:
+                error.add_note("The last fetch did not finish, so only some host copies have the new values.")
+            raise
         finally:
             self._device.detach()
 
@@ -148,6 +158,7 @@ class Session:
         if self._ir.replication_factor != program.spread.count:
             raise NotImplementedError("Replicas span processes only with Ir('popdist') under `abele run`.")
         if not state.is_loaded:
+            state.require_intact()
             # The device was attached by hand, or by another session.
             self._upload()
         arguments = self._io.to_device(inputs or {}, downcast)
@@ -155,18 +166,30 @@ class Session:
         self._agreement.require("run")
         self._runs += 1
         self._set_stale(True)
+        given = state.updated, state.fixed, arguments, run_number
         try:
             with jax.enable_x64(True) if program.needs_64_bits else _AS_IT_IS:
-                state.updated, results, counters = self._executable(
-                    state.updated, state.fixed, arguments, run_number
-                )
+                if self._native_call:
+                    # Unlike a plain call, this gives Ctrl-C no chance to come before the state is stored.
+                    ((state.updated, results, counters),) = starmap(self._native_call, (given,))
+                else:
+                    with interrupts.deferred():
+                        state.updated, results, counters = self._executable(*given)
+                    self._native_call = interrupts.native_call(self._executable)
             if self._io.fixed_counts is not None:
                 counters.block_until_ready()
                 return results, self._io.fixed_counts
             counts = np.asarray(counters).reshape(program.spread.count, -1)
         # JAX raises either, by whether the failure comes before or after the call returns.
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise poplar_runtime_error(f"{error}{self._suspects(error)}") from error
+        except (RuntimeError, ValueError) as error:
+            loss = f"\n{LOST}" if state.check_for_loss() else ""
+            raise poplar_runtime_error(f"{error}{self._suspects(error)}{loss}") from error
+        except BaseException as error:
+            # The run may still be going, and finishes unless it has lost its results.
+            self._io.abandon_inputs()
+            if any(array.is_deleted() for array in state.updated) and state.check_for_loss():
+                error.add_note(LOST)
+            raise
         self._io.check_counters(counts)
         if program.check_finite:
             finite.raise_if_found(program.graphs, program.counters, counts)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import SingleDeviceSharding
 
-from popxl._compiler import blame, fingerprint, in_place
+from popxl._compiler import blame, fingerprint, in_place, limits
 from popxl._compiler.cache import CacheEntry
 from popxl._compiler.program import Arrays, Program
 from popxl._devices import DeviceInfo
@@ -44,10 +44,7 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
         return compile_afresh(program)
 
     lower = functools.cache(lambda: _lower(program))
-    try:
-        content = fingerprint.structure(program)
-    except fingerprint.UnknownCode:
-        content = lower().as_text()
+    content = fingerprint.content(program, lower)
     described = f"{device.numIpus} {fingerprint.surroundings(program)} {content}"
     entry = CacheEntry(options.cachePath, hashlib.sha256(described.encode()).digest())
     loader: Callable[..., Executable] = _DeserializedOnDevices if program.spread.devices else _Deserialized
@@ -64,6 +61,12 @@ def compile_afresh(program: Program) -> Any:
     return _compile(program, _lower(program))
 
 
+def temporary_bytes(executable: Any) -> int:
+    """What a run takes on each device, apart from its arguments and results."""
+    plan = executable.memory_analysis()
+    return plan.temp_size_in_bytes if plan else 0
+
+
 @contextmanager
 def _blaming(program: Program) -> Iterator[None]:
     """Name the op behind a failure that comes after tracing, when JAX and XLA no longer know of ops."""
@@ -77,7 +80,7 @@ def _blaming(program: Program) -> Iterator[None]:
 
 
 def _lower(program: Program) -> jax.stages.Lowered:
-    with _blaming(program):
+    with _blaming(program), limits.explaining_depth(program.ir.main_graph):
         return program.lower()
 
 
@@ -103,6 +106,7 @@ class _Deserialized:
     def __init__(self, program: Program, payload: bytes) -> None:
         (device,) = jax.device_put(0).devices()
         self._executable = device.client.deserialize_executable(payload, [device], None)
+        self.memory_analysis = self._executable.get_compiled_memory_stats
         # `jax.device_put` takes eight times as long.
         self._to_device = jax.jit(lambda arrays: arrays, out_shardings=SingleDeviceSharding(device))
         self._updated = len(program.updated)
@@ -121,6 +125,7 @@ class _DeserializedOnDevices:
         self._spread, self._updated = program.spread, len(program.updated)
         devices = list(self._spread.devices)
         self._executable = devices[0].client.deserialize_executable(payload, devices, None)
+        self.memory_analysis = self._executable.get_compiled_memory_stats
         self._axes = [0] * self._updated + [1] * len(program.outputs) + [None]
 
     def __call__(self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: Any) -> Any:

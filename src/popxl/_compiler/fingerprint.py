@@ -10,6 +10,7 @@ import operator
 import os
 import platform
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
@@ -35,7 +36,7 @@ _OPTIONS_WITHOUT_EFFECT = ("cachePath", "logDir", "dotChecks")
 _JAX_SETTINGS = ("jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
 
 
-class UnknownCode(Exception):
+class _UnknownCode(Exception):
     """The program holds a custom op or object, whose effect only tracing can show."""
 
 
@@ -67,7 +68,15 @@ def _code_versions() -> list[str]:
     return [source.hexdigest(), jax.__version__, sys.modules["jaxlib"].__version__, np.__version__]
 
 
-def structure(program: Program) -> str:
+def content(program: Program, lower: Callable[[], jax.stages.Lowered]) -> str:
+    """A text that differs between programs that compute differently. They are lowered only if need be."""
+    try:
+        return _structure(program)
+    except _UnknownCode:
+        return lower().as_text()
+
+
+def _structure(program: Program) -> str:
     """A digest of the ops and the calling convention. Names and the values of variables play no part."""
     digest = _Digest()
     digest.add([program.replicas, program.transfers, program.int8_activations, program.graphs])
@@ -149,7 +158,7 @@ def _contents(value: Any) -> Any:
         return place, cells, value.__defaults__, value.__kwdefaults__
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return type(value), [getattr(value, field.name) for field in dataclasses.fields(value)]
-    raise UnknownCode(repr(value))
+    raise _UnknownCode(repr(value))
 
 
 def _is_known(module: str | None) -> bool:

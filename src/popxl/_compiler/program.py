@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from popxl._compiler import host_memory
+from popxl._compiler import host_memory, limits
 from popxl._compiler.finite import CheckedEffects
 from popxl._compiler.replicas import LANE_AXIS, Replicas
 from popxl._compiler.scope import Scope
@@ -40,6 +40,7 @@ class Program:
         self.spread = Spread.of(ir)
         self.transfers = ir.num_host_transfers
         self.graphs = ir.main_graph._reachable()
+        limits.check(self.graphs, self.replicas)
         self.variables = ir.main_graph.variables
         self.needs_64_bits = any(
             t.dtype.on_device.itemsize > (8 if t.dtype.is_complex else 4)
@@ -48,8 +49,9 @@ class Program:
         )
         self._effects = CheckedEffects() if check_finite else Effects()
 
-        slots = self._effects.slots(ir.main_graph)
-        written = self._effects.written(ir.main_graph)
+        with limits.explaining_depth(ir.main_graph):
+            slots = self._effects.slots(ir.main_graph)
+            written = self._effects.written(ir.main_graph)
         used = {t for op in ir.main_graph._ops for t in op.inputs}
         self.residents: dict[Tensor, Variable] = {
             v._resident: v for v in self.variables if v._resident is not None and v._resident in used

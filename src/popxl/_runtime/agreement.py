@@ -21,10 +21,7 @@ class Agreement:
 
 
 def _name(program: Program) -> str:
-    try:
-        content = fingerprint.structure(program)
-    except fingerprint.UnknownCode:
-        content = program.lower().as_text()
+    content = fingerprint.content(program, program.lower)
     # These decide what a fetch exchanges.
     variables = [
         (

@@ -10,9 +10,11 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._compiler.program import Program
+from popxl._host_data import is_aligned
 from popxl._ir.effects import Effects
 from popxl._ir.slots import Cursor
 from popxl._ir.spec import Shape
+from popxl._memory import require_memory
 from popxl._runtime import shards
 from popxl._runtime.large_arrays import LARGE_BYTES, AlignedInputs, taken_over
 from popxl.errors import popart_runtime_error
@@ -35,7 +37,7 @@ class HostIo:
         self.outputs = self._cursor_of.keys()
         self._input_forms = [(*self._form(stream), shape) for stream, shape in self._input_shapes.items()]
         self._output_forms = [self._form(stream) for stream in self.outputs]
-        self._takes_arrays_as_given = not self._spread.devices and not any(
+        self._needs_no_conversion = not self._spread.devices and not any(
             stream.dtype.is_float8 for stream in self.inputs
         )
         # Without a conditional, every run makes the same transfers, so only the first needs checking.
@@ -46,6 +48,8 @@ class HostIo:
         sizes = [math.prod(shape) * dtype.itemsize for _, shape, dtype, _ in self._input_forms]
         aligns = jax.default_backend() == "cpu" and max(sizes, default=0) >= LARGE_BYTES
         self._aligned = AlignedInputs() if aligns else None
+        # The first run takes the long way, which checks that there is room for the inputs.
+        self._takes_arrays_as_given = False
 
     def _form(self, stream: Any) -> tuple[Any, Shape, np.dtype]:
         return stream, self.host_shape(stream.shape), np.dtype(stream.dtype.as_numpy())
@@ -105,10 +109,19 @@ class HostIo:
         for stream, shape in self._input_shapes.items():
             array = _raw(arrays[stream], stream)
             arguments.append((array[: self._transfers] if self._transfers > 1 else array).reshape(shape))
+        if self._aligned and not self._takes_arrays_as_given:
+            copied = (array.nbytes for array in arguments if not is_aligned(array))
+            require_memory(sum(copied), "The device's copy of the inputs")
+        self._takes_arrays_as_given = self._needs_no_conversion
         if self._spread.devices:
             with jax.enable_x64(True):
                 return [shards.from_stream(self._spread, array) for array in arguments]
         return arguments
+
+    def abandon_inputs(self) -> None:
+        """Never again write to the memory that the last run was given."""
+        if self._aligned:
+            self._aligned.abandon()
 
     def check_outputs(self, outputs: Mapping[DeviceToHostStream, np.ndarray]) -> None:
         """Require arrays that a run can fill."""

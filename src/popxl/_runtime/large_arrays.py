@@ -33,6 +33,10 @@ class AlignedInputs(threading.local):
         self._copy(array, self._buffers[index])
         return self._buffers[index]
 
+    def abandon(self) -> None:
+        """Leave the buffers to a run that may still be reading them."""
+        self._buffers = {}
+
     def _copy(self, source: np.ndarray, target: np.ndarray) -> None:
         parts = min(source.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)
         if parts < 2:

@@ -1,5 +1,6 @@
 """The variables and remote buffers of an attached session, on the devices."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +14,15 @@ from popxl._host_data import aligned_copy, aligned_zeros
 from popxl._ir.slots import ConstantData, RemoteData
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
-from popxl._runtime import instances, layout, shards
-from popxl.errors import popart_exception
+from popxl._runtime import footprint, instances, layout, shards
+from popxl.errors import popart_exception, poplar_runtime_error
 
 Key = Tensor | RemoteData | ConstantData
+
+LOST = (
+    "A run or an upload that did not finish has destroyed the variables and remote buffers on the device. "
+    "The host copies are as they were last fetched or written; weights_from_host() starts again from those."
+)
 
 
 def _copied(array: np.ndarray, place: Any) -> jax.Array:
@@ -32,9 +38,11 @@ class DeviceState:
 
     def __init__(self, program: Program) -> None:
         self._program, self._spread = program, program.spread
+        # What a run takes on each device, once the program is compiled.
+        self.temporary_bytes = 0
         self.updated: list[jax.Array] = []
         self.fixed: list[jax.Array] = []
-        self.is_loaded = self._is_releasing = False
+        self.is_loaded = self._is_lost = self._is_releasing = False
         self._remote: dict[RemoteData, list[tuple[Variable, int]]] = {}
         self._fixed_keys, used = set(program.fixed), set(program.updated)
         for variable in program.variables:
@@ -47,27 +55,35 @@ class DeviceState:
     def upload(self) -> None:
         """Overwrite the device's copy of every variable. Other entries of remote buffers are kept."""
         program = self._program
-        previous = {
+        self.check_for_loss()
+        previous: dict[Key, jax.Array] = {
             key: array
             for key, array in zip(program.updated, self.updated, strict=False)
             if isinstance(key, RemoteData)
         }
+        was_loaded = self.is_loaded
+        footprint.require_before_replacing(program, previous)
         self.release()
+        # Only `previous` now has the entries that are not variables.
+        self._is_lost = bool(previous)
         for key in program.fixed:
             if isinstance(key, Tensor):
                 program.residents[key]._lend()
+        if not was_loaded:
+            footprint.require_before_uploading(program, self.temporary_bytes)
         with jax.enable_x64(program.needs_64_bits):
             self.fixed = [self._fixed(key) for key in program.fixed]
-            self.updated = [self._owned(key, previous.pop(key, None)) for key in program.updated]  # type: ignore[arg-type]
-        self.is_loaded = True
+            self.updated = [self._owned(key, previous) for key in program.updated]
+        self.is_loaded, self._is_lost = True, False
 
     def fetch(self) -> None:
         """Overwrite the host copy of every variable that a run or the host can have changed."""
-        for fixed, array in zip(self._program.fixed, self.fixed, strict=self.is_loaded):
-            if isinstance(fixed, Tensor) and not self._program.residents[fixed]._is_lent:
-                self._undo_host_edits(fixed, array)
+        self.require_intact()
+        if not self.is_loaded:
+            return
+        self._undo_host_edits()
         arrays = self._drained() if self._is_releasing else iter(self.updated)
-        for key in self._program.updated if self.is_loaded else ():
+        for key in self._program.updated:
             array = next(arrays)
             if isinstance(key, Tensor):
                 self._fetch(self._program.residents[key], self._by_replica(array))
@@ -75,6 +91,19 @@ class DeviceState:
                 held = self._by_replica(array)
                 for variable, offset in self._remote[key]:
                     self._fetch(variable, {replica: entries[offset] for replica, entries in held.items()})
+
+    def check_for_loss(self) -> bool:
+        """Whether a run has taken the arrays and not given new ones. It waits for a run that is under way."""
+        try:
+            jax.block_until_ready(self.updated)
+        except RuntimeError:
+            self.release()
+            self._is_lost = True
+        return self._is_lost
+
+    def require_intact(self) -> None:
+        if self.check_for_loss():
+            raise poplar_runtime_error(LOST)
 
     @contextmanager
     def releasing(self) -> Iterator[None]:
@@ -94,27 +123,44 @@ class DeviceState:
 
     def release(self) -> None:
         """Free the device's memory."""
-        self.updated, self.fixed, self.is_loaded = [], [], False
+        self.updated, self.fixed, self.is_loaded, self._is_lost = [], [], False, False
 
-    def _undo_host_edits(self, key: Tensor, array: jax.Array) -> None:
-        # Instances need not agree on which variables these are, so nothing is exchanged.
-        if key in self._program.shared:
-            value = shards.parts_of(self._spread, array)[0]
-            layout.gather(self._program.residents[key], dict.fromkeys(range(self._spread.count), value))
-        elif self._spread.instances == 1:
-            layout.gather(self._program.residents[key], self._by_replica(array))
+    def _undo_host_edits(self) -> None:
+        """Restore the variables that no run modifies. One that is lent cannot have been edited."""
+        grouped = []
+        for key, array in zip(self._program.fixed, self.fixed, strict=True):
+            if not isinstance(key, Tensor):
+                continue
+            variable = self._program.residents[key]
+            if key not in self._program.shared:
+                grouped.append((variable, array))
+            elif not variable._is_lent:
+                value = shards.parts_of(self._spread, array)[0]
+                layout.gather(variable, dict.fromkeys(range(self._spread.count), value))
+        # Instances need not agree on which are lent, but all must send their parts of one that any needs.
+        needs = np.zeros((self._spread.instances, len(grouped)), bool)
+        needs[self._spread.instance] = [not variable._is_lent for variable, _ in grouped]
+        if self._spread.instances > 1:
+            instances.merge(needs)
+        for variable, array in itertools.compress(grouped, needs.any(axis=0)):
+            held = self._from_all_instances(variable, self._by_replica(array))
+            if not variable._is_lent:
+                layout.gather(variable, held)
 
     def _fetch(self, variable: Variable, held: dict[int, np.ndarray]) -> None:
         variable._reclaim()
-        if self._spread.instances > 1:
-            example = held[self._spread.local.start]
-            wanted = layout.replicas_read(variable, example.size)
-            rows = np.zeros((len(wanted), *example.shape), example.dtype)
-            for row, replica in enumerate(wanted):
-                rows[row] = held.get(replica, rows[row])
-            instances.merge(rows)
-            held = dict(zip(wanted, rows, strict=True))
-        layout.gather(variable, held)
+        layout.gather(variable, self._from_all_instances(variable, held))
+
+    def _from_all_instances(self, variable: Variable, held: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        if self._spread.instances == 1:
+            return held
+        example = held[self._spread.local.start]
+        wanted = layout.replicas_read(variable, example.size)
+        rows = np.zeros((len(wanted), *example.shape), example.dtype)
+        for row, replica in enumerate(wanted):
+            rows[row] = held.get(replica, rows[row])
+        instances.merge(rows)
+        return dict(zip(wanted, rows, strict=True))
 
     def _with_lanes(self, part: np.ndarray) -> np.ndarray:
         return part if self._spread.count > 1 else part[None]
@@ -132,11 +178,12 @@ class DeviceState:
         parts = [jax.device_put(self._initial(key, replicas), device) for device, replicas in lanes.items()]
         return self._spread.joined(0, parts)
 
-    def _owned(self, key: Key, previous: jax.Array | None) -> jax.Array:
+    def _owned(self, key: Key, previous: dict[Key, jax.Array]) -> jax.Array:
         """What XLA overwrites, it must own. The copy ends before anything can write to the host's again."""
-        kept = iter(() if previous is None else shards.parts_of(self._spread, previous))
+        # Each part is let go before its successor is copied.
+        kept = shards.parts_of(self._spread, previous.pop(key)) if key in previous else []
         parts = [
-            _copied(self._initial(key, replicas, next(kept, None)), self._place(key, device))
+            _copied(self._initial(key, replicas, kept.pop(0) if kept else None), self._place(key, device))
             for device, replicas in self._spread.local_lanes.items()
         ]
         return self._spread.joined(0, parts)
