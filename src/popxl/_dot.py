@@ -14,7 +14,7 @@ CHECKS_VARIABLE = "POPART_DOT_CHECKS"
 def write_if_enabled(check: str, graphs: Iterable[Graph], options: SessionOptions) -> None:
     """Write one file for each graph in `logDir`, if the options or the environment enable `check`."""
     enabled = {name.upper() for name in (*options.dotChecks, *os.environ.get(CHECKS_VARIABLE, "").split(":"))}
-    if not enabled & {"ALL", check.upper()} - {""}:
+    if "ALL" not in enabled and not (check and check.upper() in enabled):
         return
     folder = Path(options.logDir)
     folder.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,13 @@ ENCODINGS: dict[dtypes.dtype, Any] = {
 }
 
 
+def checked(dtype: dtypes.dtype | None) -> dtypes.dtype:
+    """`dtype`, which a function on the host needs to be float8."""
+    if dtype is None or dtype not in ENCODINGS:
+        raise RuntimeError(f"`dtype` must be popxl.float8_143 or popxl.float8_152, not {dtype}.")
+    return dtype
+
+
 def values(dtype: dtypes.dtype) -> np.ndarray:
     """The float32 value of each of the 256 codes. One table gives host and device the same NaN."""
     table = np.arange(256, dtype=np.uint8).view(ENCODINGS[dtype]).astype(np.float32)

@@ -72,8 +72,7 @@ class Profiled:
         if instruction not in self._origins:
             return {"name": f"XLA {instruction}", "cat": "xla"}
         op = self._origins[instruction].op
-        # A loop is named after its body, and not the graph that wraps it.
-        names = [(g.called_graphs[0] if g._is_loop_wrapper else g).name for g in op.graphs]
+        names = [graph._unwrapped().name for graph in op.graphs]
         subject = ", ".join(names or [t.id for t in op.outputs[:1]])
         return {
             "name": f"{op.primitive.name} {subject} at {op.source}",

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from popxl._ir.context import CONTEXT, Context
 from popxl._ir.graph import Graph
-from popxl._ir.source import user_source
 
 if TYPE_CHECKING:
     from popxl.ir import Ir
@@ -85,7 +84,7 @@ def op_debug_context(name: str | Callable[..., Any]) -> Any:
 
     @functools.wraps(name)
     def attributed(*args: Any, **kwargs: Any) -> Any:
-        with CONTEXT.using(source=CONTEXT.source or user_source(CONTEXT.source_frame_offset)):
+        with CONTEXT.using(source=CONTEXT.current_source()):
             return name(*args, **kwargs)
 
     return attributed

@@ -94,8 +94,7 @@ class _Describer:
         }
 
     def _op(self, op: Op, tensors: dict[popxl.Tensor, int]) -> Json:
-        # A loop leads straight to its body, past the graph that wraps it.
-        callees = [g.called_graphs[0] if g._is_loop_wrapper else g for g in op.graphs]
+        callees = [graph._unwrapped() for graph in op.graphs]
         settings = {k: v for k, v in op.attrs.items() if v is not None and not isinstance(v, popxl.Graph)}
         return {
             "type": op.primitive.name,

@@ -29,6 +29,8 @@ def code_copy(*args: Any, **kwargs: Any) -> NoReturn:
 def _alias(package: ModuleType, name: str, function: str) -> ModuleType:
     """A module that offers what the home of `function` does, and then what `package` does."""
 
+    path = f"{package.__name__}.{name}"
+
     def find(attribute: str) -> Any:
         if not attribute.startswith("__"):
             for module in (inspect.getmodule(getattr(package, function)), package):
@@ -36,7 +38,6 @@ def _alias(package: ModuleType, name: str, function: str) -> ModuleType:
                     return getattr(module, attribute)
         raise AttributeError(f"module {path!r} has no attribute {attribute!r}")
 
-    path = f"{package.__name__}.{name}"
     alias = module_from_spec(ModuleSpec(path, None))
     vars(alias)["__getattr__"] = find
     return sys.modules.setdefault(path, alias)
@@ -51,4 +52,4 @@ def install() -> None:
                 _alias(package, name.rstrip("_"), name)
         for name, function in named_otherwise.items():
             vars(package).setdefault(name, _alias(package, name, function))
-    vars(vars(ops)["code_copy"])["code_copy"] = code_copy
+    vars(sys.modules["popxl.ops.code_copy"]).update(code_copy=code_copy)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from popxl._ir.source import Source
+from popxl._ir.source import Source, user_source
 
 if TYPE_CHECKING:
     from popxl._ir.graph import Graph
@@ -67,6 +67,10 @@ class Context:
     @property
     def placement(self) -> Placement:
         return Placement(self.ipu_id, "io" if self.io_tile_set else "compute")
+
+    def current_source(self) -> Source:
+        """The line of the user's program that a new op is attributed to."""
+        return self.source or user_source(self.source_frame_offset)
 
     def scoped(self, name: str | None) -> str:
         """`name` behind the active name scopes."""

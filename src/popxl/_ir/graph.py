@@ -35,6 +35,7 @@ class Graph:
     _needs_supplied_gradient = False
     # It repeats work of another graph on purpose, to save memory, so XLA must not merge the two.
     _recomputes = False
+    # `repeat` made it, and its one op calls the loop's body.
     _is_loop_wrapper = False
 
     def __init__(self) -> None:
@@ -150,6 +151,10 @@ class Graph:
             for site in self._call_sites:
                 if site.primitive.mirrors_outputs:
                     yield from site.inputs[index : index + 1]
+
+    def _unwrapped(self) -> Graph:
+        """The graph as the user wrote it: the body for a loop's wrapper, and otherwise itself."""
+        return self.called_graphs[0] if self._is_loop_wrapper else self
 
     def _reachable(self) -> list[Graph]:
         """This graph and all that it calls at any depth, each after those that it calls."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from popxl._ir.context import CONTEXT
 from popxl._ir.op import describe
-from popxl._ir.source import Source, user_source
+from popxl._ir.source import Source
 from popxl._ir.tensor import Tensor
 
 
@@ -44,8 +44,8 @@ def _locating(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            source = CONTEXT.source or user_source(CONTEXT.source_frame_offset)
-            locate(error, function.__name__, list(_tensors_in([*args, *kwargs.values()])), source)
+            operands = list(_tensors_in([*args, *kwargs.values()]))
+            locate(error, function.__name__, operands, CONTEXT.current_source())
             raise
 
     return wrapper

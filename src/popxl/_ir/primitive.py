@@ -11,7 +11,6 @@ from popxl._ir.context import CONTEXT
 from popxl._ir.graph import Graph
 from popxl._ir.locating import locate
 from popxl._ir.op import Op
-from popxl._ir.source import user_source
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 
@@ -84,7 +83,7 @@ class Primitive:
     ) -> Op:
         """Add an op to the current graph. `name` names its outputs. Graphs among `keywords` are called."""
         graph = CONTEXT.graph
-        source = CONTEXT.source or user_source(CONTEXT.source_frame_offset)
+        source = CONTEXT.current_source()
         named = {key: value for key, value in keywords.items() if isinstance(value, Tensor)}
         labelled = [(f"Input {i} of {self.name}", t) for i, t in enumerate(operands)] + list(named.items())
         inputs = [*operands, *named.values()]
@@ -100,20 +99,18 @@ class Primitive:
         attrs = {key: value for key, value in keywords.items() if key not in named}
         graphs = tuple(value for value in attrs.values() if isinstance(value, Graph))
         placement = CONTEXT.placement._replace(binding=False) if graphs else CONTEXT.placement
-        order = CONTEXT.next_order()
-        op_id = next(graph.ir._op_ids)
         op = Op(
-            op_id,
-            self,
-            graph,
-            inputs,
-            tuple(named),
-            attrs,
-            dict(hints or {}),
-            graphs,
-            placement,
-            order,
-            source,
+            order=CONTEXT.next_order(),
+            id=next(graph.ir._op_ids),
+            primitive=self,
+            graph=graph,
+            inputs=inputs,
+            keywords=tuple(named),
+            attrs=attrs,
+            hints=dict(hints or {}),
+            graphs=graphs,
+            placement=placement,
+            source=source,
         )
         specs = [specs] if isinstance(specs, TensorSpec) else specs
         if name is None or isinstance(name, str):

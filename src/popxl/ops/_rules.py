@@ -1,6 +1,6 @@
-"""Shape rules, and ways of defining primitives, that many ops share."""
+"""The rules that many ops share, for the shapes of their results and for their arguments."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Real
 from typing import Any
 
@@ -70,6 +70,14 @@ def check_operands(**operands: Tensor) -> None:
     check_membership(CONTEXT.graph, operands.items())
     if CONTEXT.checks_placement:
         check_placement(operands.items())
+
+
+def check_choice(
+    parameter: str, value: object, choices: Collection[str], error: type[Exception] = ValueError
+) -> None:
+    """Require an argument that names a mode to be one of `choices`."""
+    if value not in choices:
+        raise error(f"`{parameter}` must be one of {tuple(choices)}, not {value!r}.")
 
 
 def memory_hint(proportion: float | None) -> float | None:

@@ -17,7 +17,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._arguments import match_arguments
+from popxl.ops._call_arguments import match_arguments
 from popxl.ops._rules import required_tensor
 from popxl.ops.calls import CallSiteInfo, gradient_arguments, gradient_positions
 

@@ -16,7 +16,7 @@ from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor, Unconnected
 from popxl.errors import popart_internal_exception
-from popxl.ops._arguments import check_like_inputs, match_arguments
+from popxl.ops._call_arguments import check_like_inputs, match_arguments
 from popxl.ops.copies import init
 
 if TYPE_CHECKING:

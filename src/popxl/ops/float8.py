@@ -16,8 +16,9 @@ from popxl._ir.slots import Fault
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception, poplar_application_runtime_error
+from popxl.ops._conv_arguments import conv_hints, conv_windows, transposed_geometry
 from popxl.ops._rules import check_operands, memory_hint, required_tensor
-from popxl.ops.convolution import CONV, CONV_TRANSPOSE, PadType, conv_hints, conv_windows, transposed_geometry
+from popxl.ops.convolution import CONV, CONV_TRANSPOSE, PadType
 from popxl.ops.products import multiply, product_shape
 
 __all__ = [

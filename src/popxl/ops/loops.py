@@ -18,7 +18,7 @@ from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._arguments import check_like_inputs, match_arguments
+from popxl.ops._call_arguments import check_like_inputs, match_arguments
 from popxl.ops.calls import CallSiteInfo, call
 from popxl.tensor import graph_input, graph_output
 

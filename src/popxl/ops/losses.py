@@ -12,7 +12,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import like_input, required_tensor
+from popxl.ops._rules import check_choice, like_input, required_tensor
 from popxl.ops.arithmetic import divide
 from popxl.tensor import constant
 
@@ -56,8 +56,7 @@ def _shape_mismatch(probs: tuple[int, ...], labels: tuple[int, ...]) -> str:
 
 
 def _loss_spec(probs: Tensor, labels: Tensor, reduction: str) -> TensorSpec:
-    if reduction not in get_args(REDUCTION_TYPE):
-        raise ValueError(f"`reduction` must be one of {get_args(REDUCTION_TYPE)}, not {reduction!r}.")
+    check_choice("reduction", reduction, get_args(REDUCTION_TYPE))
     return TensorSpec(labels.shape if reduction == "none" else (), probs.dtype)
 
 

@@ -14,8 +14,8 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import required_tensor
-from popxl.ops._windows import PadType, Window, Windows, check_fits, filled, windows
+from popxl.ops._rules import check_choice, required_tensor
+from popxl.ops._sliding import PadType, Window, Windows, check_fits, filled, windows
 from popxl.ops.arithmetic import divide
 
 __all__ = ["average_pool", "max_pool"]
@@ -103,8 +103,7 @@ def _geometry(
     auto_pad: PadType,
     ceil_mode: bool,
 ) -> dict[str, Any]:
-    if auto_pad not in get_args(PadType):
-        raise KeyError(f"`auto_pad` must be one of {get_args(PadType)}, not {auto_pad!r}.")
+    check_choice("auto_pad", auto_pad, get_args(PadType), KeyError)
     kernel = tuple(map(int, kernel_size))
     n = len(kernel)
     if n != required_tensor(t).rank - 2 or min(kernel, default=0) < 1:

@@ -18,7 +18,7 @@ from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.slots import Counter
 from popxl._ir.tensor import Tensor
-from popxl.ops._rules import like_input, required_tensor
+from popxl.ops._rules import check_choice, like_input, required_tensor
 
 __all__ = ["print_tensor"]
 
@@ -136,8 +136,7 @@ def print_tensor(
     for name, mark in marks.items():
         if len(mark) != 1:
             raise ValueError(f"`{name}` must be a single character, not {mark!r}.")
-    if float_format not in _FLOAT_FORMATS:
-        raise KeyError(f"`float_format` must be one of {tuple(_FLOAT_FORMATS)}, not {float_format!r}.")
+    check_choice("float_format", float_format, _FLOAT_FORMATS, KeyError)
     punctuation = "".join(marks.values())
     return PRINT(
         t,

@@ -12,6 +12,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
+from popxl.ops._rules import check_choice
 
 __all__ = ["interpolate", "roi_align"]
 
@@ -156,17 +157,10 @@ def interpolate(
 
     The modes are those of ONNX's Resize, without anti-aliasing. `"tf_crop_and_resize"` cannot be compiled.
     """
-    for name, value, choices in (
-        ("mode", mode, InterpolateType),
-        ("nearest_mode", nearest_mode, InterpolateNearestType),
-        (
-            "coordinate_transformation_mode",
-            coordinate_transformation_mode,
-            InterpolateCoordinateTransformationType,
-        ),
-    ):
-        if value not in get_args(choices):
-            raise ValueError(f"`{name}` must be one of {get_args(choices)}, not {value!r}.")
+    check_choice("mode", mode, get_args(InterpolateType))
+    check_choice("nearest_mode", nearest_mode, get_args(InterpolateNearestType))
+    transformations = get_args(InterpolateCoordinateTransformationType)
+    check_choice("coordinate_transformation_mode", coordinate_transformation_mode, transformations)
     return RESIZE(
         t,
         factors=tuple(map(float, scale_factor)),

@@ -12,7 +12,7 @@ from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 from popxl.ops._indices import indexed_axis, per_group, positions
-from popxl.ops._rules import like_input, memory_hint, required_tensor, with_extent
+from popxl.ops._rules import check_choice, like_input, memory_hint, required_tensor, with_extent
 from popxl.ops.copies import init
 from popxl.ops.logic import equal, kept_where
 
@@ -202,8 +202,7 @@ def grouped_scatter_reduce(
 
     `axis` counts that axis. With a `group_size` of 1 there is none, and this is `scatter_reduce`.
     """
-    if reduction not in _UPDATE_METHODS:
-        raise ValueError(f"reduction must be one of {', '.join(_UPDATE_METHODS)}, not {reduction!r}.")
+    check_choice("reduction", reduction, _UPDATE_METHODS)
     if initial_values is None and axis_size is None:
         raise ValueError("The result's shape must be given, by either initial_values or axis_size.")
     axis, grouped = indexed_axis(data, indices, axis, group_size), group_size > 1

@@ -6,8 +6,8 @@ from typing import Any
 from popxl import dtypes
 from popxl._ir.checks import check_membership, check_placement
 from popxl._ir.graph import Graph
-from popxl._ir.optionals import OptionalDataType, OptionalFloat, OptionalInt, OptionalInt64Vector
 from popxl._ir.tensor import Tensor
+from popxl.ops._optionals import OptionalDataType, OptionalFloat, OptionalInt, OptionalInt64Vector
 from popxl.ops._rules import required_tensor
 from popxl.ops.copies import cast
 

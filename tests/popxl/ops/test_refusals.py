@@ -87,7 +87,7 @@ BAD_VALUES = {
     "2 strides": [lambda: ops.subsample(ones(4), [1, 1])],
     "same length": [lambda: ops.slice(ones(2, 2), [0, 0], 1), lambda: ops.slice_(ones(2), 0, axis=[])],
     "at least one": [lambda: ops.concat([]), ops.maximum],
-    "reduction must be": [lambda: ops.scatter_reduce(ones(2), ints(2), "mean", axis_size=2)],
+    "`reduction` must be": [lambda: ops.scatter_reduce(ones(2), ints(2), "mean", axis_size=2)],
     "initial_values or axis_size": [lambda: ops.scatter_reduce(ones(2), ints(2), "sum")],
 }
 BAD_TYPES = {

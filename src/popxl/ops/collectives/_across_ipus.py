@@ -54,7 +54,7 @@ def _apply(
     placements = [Placement(ipu, CONTEXT.placement.tile_set) for ipu in placed]
     for t, placement in zip(tensors, placements, strict=True):
         t._placement = t._placement or placement
-    outputs = ALL_REDUCE.apply(*tensors, op=op, name=None, hints={"ipus": placed}, **what_is_reduced).outputs
+    outputs = ALL_REDUCE.apply(*tensors, op=op, hints={"ipus": placed}, **what_is_reduced).outputs
     for output, placement in zip(outputs, placements, strict=True):
         output._placement = placement
     return list(outputs)

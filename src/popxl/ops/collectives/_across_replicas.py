@@ -22,7 +22,7 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
-from popxl.ops._rules import like_input, required_tensor
+from popxl.ops._rules import check_choice, like_input, required_tensor
 from popxl.ops.collectives.collectives import CollectiveOps, reduce_members, to_collective_op
 from popxl.ops.shapes import RESHAPE, transpose
 from popxl.replica_grouping import ReplicaGrouping
@@ -197,8 +197,7 @@ def replicated_all_gather(
             `"meta_shape"` joins shards into `t.meta_shape`. `"auto"` is that for a shard, and
             otherwise `"concat"`.
     """
-    if output_shape not in get_args(OutputShape):
-        raise ValueError(f"`output_shape` must be one of {get_args(OutputShape)}, not {output_shape!r}.")
+    check_choice("output_shape", output_shape, get_args(OutputShape))
     group, axis = _checked_group(group), _integer_axis(axis)
     size = group.group_size
     if required_tensor(t).meta_shape and output_shape in ("auto", "meta_shape"):

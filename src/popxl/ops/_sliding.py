@@ -67,6 +67,14 @@ def output_extents(shape: Shape, sliding: Windows) -> Shape:
     return tuple(window.positions(extent) for window, extent in zip(sliding, shape[2:], strict=True))
 
 
+def transposed_extents(shape: Shape, sliding: Windows) -> Shape:
+    """The spatial extents that `output_extents` turns into those of `shape`; the least, if several do."""
+    return tuple(
+        window.stride * (extent - 1) + window.reach - window.before - window.after
+        for window, extent in zip(sliding, shape[2:], strict=True)
+    )
+
+
 def check_fits(shape: Shape, sliding: Windows) -> None:
     """Require the kernel to be no larger than the padded data."""
     if min(output_extents(shape, sliding), default=1) < 1:
