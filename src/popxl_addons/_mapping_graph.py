@@ -21,10 +21,7 @@ def mapping_graph(
     names, examples = tensors.unpack()
     graph = popxl.gir().create_empty_graph(graph_name)
     with graph, hinting_io_tiles(use_io_tiles):
-        inputs = [
-            popxl.graph_input(t.shape, t.dtype, name, meta_shape=t.meta_shape)
-            for name, t in zip(names, examples, strict=True)
-        ]
+        inputs = [popxl.graph_input(name=name, **t.spec) for name, t in zip(names, examples, strict=True)]
         for name, t in zip(names, inputs, strict=True):
             popxl.graph_output(function(name, t))
-    return GraphWithNamedArgs(graph, NamedTensors.pack(names, inputs)), list(names)
+    return GraphWithNamedArgs(graph, NamedTensors.pack(names, inputs)), names

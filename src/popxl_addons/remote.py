@@ -141,7 +141,7 @@ def load_remote_graph(
         names, loaded = load_remote(buffers, entry, use_io_tiles).unpack()
         for t in loaded:
             popxl.graph_output(t)
-    return GraphWithNamedArgs(graph), list(names)
+    return GraphWithNamedArgs(graph), names
 
 
 def store_remote_graph(

@@ -70,12 +70,18 @@ def _origins(tensor: popxl.Tensor) -> Iterator[tuple[Op, popxl.Tensor]]:
             # Counted from the end, since a loop's graph has inputs of its own at the start.
             index = graph.inputs.index(tensor) - len(graph.inputs)
             for site in call_sites(graph):
-                is_then = "then_count" in site.attrs and site.graphs[0] is graph
-                passed = site.inputs[: 1 + site.attrs["then_count"]] if is_then else site.inputs
-                if -index <= len(passed):
-                    yield site, passed[index]
+                yield from ((site, passed[index]) for passed in _passed(site, graph) if -index <= len(passed))
     elif op.graphs:
         index = op.outputs.index(tensor) - len(op.outputs)
         yield from ((op, g.outputs[index]) for g in op.graphs if -index <= len(g.outputs))
     elif not op.primitive.name.startswith(_CONSUMERS):
         yield from ((op, t) for t in op.inputs)
+
+
+def _passed(site: Op, graph: popxl.Graph) -> list[list[popxl.Tensor]]:
+    """The arguments that `site` gives `graph`: two lists, if that is both branches of a conditional."""
+    if len(site.graphs) == 1:
+        return [site.inputs]
+    boundary = 1 + site.attrs["then_count"]
+    sides = site.inputs[1:boundary], site.inputs[boundary:]
+    return [passed for branch, passed in zip(site.graphs, sides, strict=True) if branch is graph]

@@ -18,7 +18,8 @@ def _infer(src: popxl.Tensor, dtype: popxl.dtype) -> popxl.TensorSpec:
 
 
 def _lower(x: jax.Array, dtype: popxl.dtype) -> jax.Array:
-    headroom = _formats(popxl.float32, dtype)[1].max_value / jnp.abs(x).max(initial=0)
+    _, target = _formats(popxl.float32, dtype)
+    headroom = target.max_value / jnp.abs(x).max(initial=0)
     # Unlike a logarithm, frexp is exact next to a power of two. fmax also replaces NaN.
     return jnp.frexp(jnp.fmin(jnp.fmax(headroom, 2.0**-_LIMIT), 2.0**_LIMIT))[1] - 1
 

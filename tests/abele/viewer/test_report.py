@@ -30,6 +30,11 @@ def branch(function, x, weight):
     return ops.conditional(ops.greater(ops.sum(x), popxl.constant(0.0)), *graphs, [x, weight], [x])[0]
 
 
+def both_branches(function, x, then_weight, else_weight):
+    graph = popxl.gir().create_graph(function, x, then_weight)
+    return ops.conditional(popxl.constant(True), graph, graph, [x, then_weight], [x, else_weight])[0]
+
+
 def test_flops_memory_shapes_and_source_lines():
     data = described(lambda x: repeat(block, x, popxl.variable(np.eye(WIDTH, dtype=np.float32), name="w")))
     main, body = data["graphs"]
@@ -75,6 +80,7 @@ def test_a_fused_product_names_its_kernel(through, replicas):
         (lambda x: x @ (compressed_weight() * 2).T, "Mul, at test_report.py:"),
         (lambda x: call(block, x, call(ops.relu, compressed_weight())), "Relu, at "),
         (lambda x: branch(block, x, ops.relu(compressed_weight())), "Relu, at "),
+        (lambda x: both_branches(block, x, compressed_weight(), -compressed_weight()), "Neg, at "),
         (lambda x: repeat(lambda x, w: (x @ w, w), x, compressed_weight()), "Loop, at test_report.py:"),
         (lambda x: compressed_weight() @ compressed_weight(), "Both operands"),
     ],

@@ -37,7 +37,9 @@ def npu_dynamic_quant(
     `smooth_scales` is (H,), or (E, H) with a `group_index` (E,) of the rows at which groups end.
     """
     code_type = _check_options(dst_type, quant_mode, dst_type_max)
-    codes, scale = _quantise_rows(input, smooth_scales, group_index, code_type, _fit_magnitude, 1)
+    codes, scale = _quantise_rows(
+        input, smooth_scales, group_index, code_type, _fit_magnitude, parameter_count=1
+    )
     return codes, scale
 
 
@@ -53,7 +55,9 @@ def npu_dynamic_quant_asymmetric(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Like `npu_dynamic_quant`, but return `(y, scale, offset)`, inverted by `(y - offset) * scale`."""
     code_type = _check_options(dst_type, quant_mode, dst_type_max)
-    codes, scale, offset = _quantise_rows(input, smooth_scales, group_index, code_type, _fit_range, 2)
+    codes, scale, offset = _quantise_rows(
+        input, smooth_scales, group_index, code_type, _fit_range, parameter_count=2
+    )
     return codes, scale, offset
 
 
