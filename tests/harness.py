@@ -47,12 +47,17 @@ def gradients(function, arrays, dys, wrt=None, replicas=1):
     return evaluate(build, *arrays, *dys, replicas=replicas)
 
 
-def run(ir, inputs=None):
-    """Run `ir` once. Returns its outputs, and the session, which has fetched the variables."""
+def run(ir, inputs=None, runs=1):
+    """Run `ir`. Returns its last outputs, and the session, which has fetched the variables."""
     with popxl.Session(ir, "ipu_model") as session:
-        return session.run(inputs), session
+        return [session.run(inputs) for _ in range(runs)][-1], session
 
 
 def op_types(graph):
     """The type of each op of `graph`, in order."""
     return [op.opType() for op in graph._pb_graph.getOps()]
+
+
+def graph_count(ir=None):
+    """How many graphs `ir` has; by default, the current one."""
+    return len((ir or popxl.gir())._pb_ir.getAllGraphs())

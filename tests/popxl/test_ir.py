@@ -8,7 +8,7 @@ import pytest
 import popart
 import popxl
 from popxl import TensorByRef, ops
-from tests.harness import load, store
+from tests.harness import graph_count, load, store
 
 SPEC = popxl.TensorSpec((2,), popxl.float32)
 
@@ -136,7 +136,7 @@ def test_graphs_that_cannot_be_made(fn, arguments, error):
     ir = popxl.Ir()
     with pytest.raises(error):
         ir.create_graph(fn, *arguments)
-    assert len(ir._pb_ir.getAllGraphs()) == 1
+    assert graph_count(ir) == 1
 
 
 def test_tensor_spec():

@@ -30,10 +30,6 @@ def module_of(build, **kwargs):
     return type("Custom", (Module,), {"build": build})(**kwargs)
 
 
-def graph_count():
-    return len(popxl.gir()._pb_ir.getAllGraphs())
-
-
 def forward_and_backward(bound, gradient, x, dy, state=None):
     """The first output of a bound graph, followed by the outputs of its gradient graph."""
     call = bound.call_with_info(x)

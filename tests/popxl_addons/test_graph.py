@@ -8,15 +8,8 @@ from numpy.testing import assert_array_equal
 import popxl
 import popxl_addons as addons
 from popxl_addons import BoundGraph, GraphCache, GraphWithNamedArgs, NamedTensors, graph_cache
-from tests.harness import evaluate
-from tests.popxl_addons.building import SPEC, Affine, B, W, X, graph_count
-
-
-@pytest.fixture
-def ir():
-    ir = popxl.Ir()
-    with ir.main_graph:
-        yield ir
+from tests.harness import evaluate, graph_count
+from tests.popxl_addons.building import SPEC, Affine, B, W, X
 
 
 def test_binding_by_name_and_by_tensor():

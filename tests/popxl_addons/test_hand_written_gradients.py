@@ -11,24 +11,8 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl_addons import Module
-from tests.harness import evaluate
-from tests.popxl_addons.building import (
-    DY,
-    SPEC,
-    Affine,
-    B,
-    W,
-    X,
-    forward_and_backward,
-    graph_count,
-    module_of,
-)
-
-
-@pytest.fixture
-def main():
-    with popxl.Ir().main_graph as graph:
-        yield graph
+from tests.harness import evaluate, graph_count
+from tests.popxl_addons.building import DY, SPEC, Affine, B, W, X, forward_and_backward, module_of
 
 
 class Manual(Module):
@@ -85,7 +69,7 @@ def test_a_hand_written_product_equals_the_automatic_one_bit_for_bit():
         assert_array_equal(manual, automatic)
 
 
-def test_connections_describe_the_real_inputs_and_outputs(main):
+def test_connections_describe_the_real_inputs_and_outputs(ir):
     def build_grad(self, dy):
         self.var_grad["w"], self.var_grad["b"] = self.aux["x"], ops.sum(dy, 0)
         return ops.cast(self.aux["y"], popxl.float16)
@@ -124,16 +108,16 @@ def test_constructor_errors():
     assert Manual().implements_grad_graph and not Affine().implements_grad_graph
 
 
-def test_inlining(main):
+def test_inlining(ir):
     message = "`build_grad` has been implemented"
     module = Manual()
     module.create_graph(SPEC)
     with pytest.raises(Exception, match=message):
         module(popxl.constant(X))
     with pytest.warns(UserWarning, match=message):
-        main.ir.create_graph(Manual(grad_inlining_error="warning"), SPEC)
+        ir.create_graph(Manual(grad_inlining_error="warning"), SPEC)
     with warnings.catch_warnings(action="error"):
-        main.ir.create_graph(Manual(grad_inlining_error="none"), SPEC)
+        ir.create_graph(Manual(grad_inlining_error="none"), SPEC)
 
 
 def assert_closed(module):
@@ -145,7 +129,7 @@ def assert_closed(module):
         module.var_grad["w"] = None
 
 
-def test_the_containers_are_closed_in_build(main):
+def test_the_containers_are_closed_in_build(ir):
     module_of(assert_closed).create_graph()
 
 
@@ -179,7 +163,7 @@ SIGNATURE = "method signature must only have a fixed number of positional parame
         (returning(lambda dy: dy[0]), ValueError, "Shape or meta-shape of output Tensor at position 0"),
     ],
 )
-def test_a_faulty_gradient_changes_nothing(main, build_grad, error, message):
+def test_a_faulty_gradient_changes_nothing(ir, build_grad, error, message):
     module = with_gradient(build_grad)
     _, graph = module.create_graph(SPEC)
     with pytest.raises(error, match=re.escape(message)):
@@ -190,7 +174,7 @@ def test_a_faulty_gradient_changes_nothing(main, build_grad, error, message):
     assert len(graph.autodiff().graph.outputs) == 3
 
 
-def test_foreign_and_repeated_tensors(main):
+def test_foreign_and_repeated_tensors(ir):
     _, graph = Manual().create_graph(SPEC)
     x, y = graph.graph.inputs[0], graph.graph.outputs[0]
     for provided, required, message in [
@@ -243,7 +227,7 @@ def test_gradients_travel_up_and_survive_rebuilding(module, gain):
     assert_affine(run(module), gain)
 
 
-def test_call_module_chooses_tensors_from_the_childs_graph(main):
+def test_call_module_chooses_tensors_from_the_childs_graph(ir):
     chosen = {"grads_provided": lambda g: g.graph.outputs, "grads_required": lambda g: g.graph.inputs[:2]}
     _, graph = outlining(Manual(), **chosen).create_graph(SPEC)
     ((child, info),) = graph.called_graphs_grad_info.items()
@@ -252,7 +236,7 @@ def test_call_module_chooses_tensors_from_the_childs_graph(main):
         Module().call_module(Manual(), autodiff="always")
 
 
-def test_a_cached_child_is_differentiated_once(main):
+def test_a_cached_child_is_differentiated_once(ir):
     child = module_of(lambda self, x: ops.exp(x) + x, cache=True)
 
     def build(self, x):
@@ -276,12 +260,12 @@ def test_a_hand_written_gradient_is_never_bypassed_silently():
     assert_affine(evaluate(build, X, DY), 1)
 
 
-def test_create_grad_graph_info(main):
-    forward = main.ir.create_graph(lambda x: ops.exp(x), SPEC)
-    backward = main.ir.create_graph(lambda dy, y: dy * y, SPEC, SPEC)
+def test_create_grad_graph_info(ir):
+    forward = ir.create_graph(lambda x: ops.exp(x), SPEC)
+    backward = ir.create_graph(lambda dy, y: dy * y, SPEC, SPEC)
     (x,), (y,) = forward.inputs, forward.outputs
     info = addons.create_grad_graph_info(
-        main.ir, forward, backward, dict.fromkeys(backward.inputs, y), {backward.outputs[0]: x}, {y}
+        ir, forward, backward, dict.fromkeys(backward.inputs, y), {backward.outputs[0]: x}, {y}
     )
     assert described(info.expected_inputs) == [(y, "FwdGrad"), (y, "Fwd")]
     assert described(info.expected_outputs) == [(x, "FwdGrad")]

@@ -6,16 +6,10 @@ from numpy.testing import assert_array_equal
 
 import popxl
 from popxl_addons import Module, VariableFactory
-from tests.harness import evaluate
-from tests.popxl_addons.building import SPEC, Affine, B, Scale, W, X, graph_count, module_of
+from tests.harness import evaluate, graph_count
+from tests.popxl_addons.building import SPEC, Affine, B, Scale, W, X, module_of
 
 ONES = partial(np.ones, 2, np.float32)
-
-
-@pytest.fixture
-def main():
-    with popxl.Ir().main_graph as graph:
-        yield graph
 
 
 class Everything(Module):
@@ -58,7 +52,7 @@ def test_a_module_builds_alike_every_time():
     assert_array_equal(evaluate(build, X), [(((X @ W + B) * W**3) @ W + B) @ W + B + 4] * 2)
 
 
-def test_inputs_come_in_the_order_declared_and_carry_name_scopes(main):
+def test_inputs_come_in_the_order_declared_and_carry_name_scopes(ir):
     class Shifted(Affine):
         def build(self, x):
             return super().build(x) + 1
@@ -74,7 +68,7 @@ def test_inputs_come_in_the_order_declared_and_carry_name_scopes(main):
     assert graph.args.keys() == ["b", "a", "c"]
 
 
-def test_the_trees_returned_are_private(main):
+def test_the_trees_returned_are_private(ir):
     module = Everything()
     factories, graph = module.create_graph(SPEC)
     factories.pop("early.w")
@@ -94,7 +88,7 @@ def test_by_ref_annotations_survive_decorators():
     assert_array_equal(evaluate(build, X), X + 1)
 
 
-def test_a_child_is_linked_with_what_it_declared_before(main):
+def test_a_child_is_linked_with_what_it_declared_before(ir):
     def build(self, x):
         child, unlinked = Scale(), [Scale()]
         x = unlinked[0](child(x))
@@ -104,7 +98,7 @@ def test_a_child_is_linked_with_what_it_declared_before(main):
     assert module_of(build).create_graph(SPEC)[0].keys_flat() == ["child.w"]
 
 
-def test_a_child_made_in_the_first_build_stays_linked(main):
+def test_a_child_made_in_the_first_build_stays_linked(ir):
     def build(self, x):
         if not hasattr(self, "child"):
             self.child = Scale()
@@ -146,12 +140,12 @@ def contains_itself(self, x):
         lambda self, x: self.add_variable_factory(VariableFactory(ONES)),
     ],
 )
-def test_bad_names(main, build):
+def test_bad_names(ir, build):
     with pytest.raises(ValueError):
         module_of(build).create_graph(SPEC)
 
 
-def test_a_failed_build_leaves_nothing_behind(main):
+def test_a_failed_build_leaves_nothing_behind(ir):
     def build(self, x, fail):
         self.child = Scale()
         y = self.child(x)
@@ -162,7 +156,7 @@ def test_a_failed_build_leaves_nothing_behind(main):
     module = module_of(build)
     with pytest.raises(ZeroDivisionError):
         module.create_graph(SPEC, True)
-    assert graph_count() == 1 and popxl.gcg() is main
+    assert graph_count() == 1 and popxl.gcg() is ir.main_graph
     assert module.create_graph(SPEC, False)[1].args.child.w.name == "child/w"
 
 
@@ -173,7 +167,7 @@ def test_only_lists_are_iterable():
         iter(Scale())
 
 
-def test_a_subclass_may_skip_the_constructor(main):
+def test_a_subclass_may_skip_the_constructor(ir):
     class Bare(Module):
         def __init__(self):
             pass
@@ -181,7 +175,7 @@ def test_a_subclass_may_skip_the_constructor(main):
         def build(self, x):
             return x + 1
 
-    assert len(main.ir.create_graph(Bare(), SPEC).outputs) == 1
+    assert len(ir.create_graph(Bare(), SPEC).outputs) == 1
 
 
 def test_sharded_variable_inputs():
@@ -191,7 +185,7 @@ def test_sharded_variable_inputs():
     assert factories.w.replica_sharded and graph.args.w.spec.to_tuple() == ((1,), popxl.float32, (2,))
 
 
-def test_a_cached_module_builds_once_for_each_spec(main):
+def test_a_cached_module_builds_once_for_each_spec(ir):
     builds = []
 
     def build(self, x):

@@ -6,7 +6,7 @@ from popxl import ops
 from popxl_addons import NamedTensors, NamedVariableFactories, VariableFactory, host_store, remote
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.rts import all_gather_replica_sharded_graph
-from tests.harness import evaluate
+from tests.harness import evaluate, graph_count
 
 
 def layout(buffer):
@@ -74,7 +74,7 @@ def test_graphs_and_inline_forms_reach_the_same_entries():
         assert names == ["10.w", "2"]
         assert store.graph.inputs[1:] == (store.args["10.w"], store.args[2])
         assert [buffer.entries for buffer in buffers.values_flat()] == [3, 3]
-        assert len(popxl.gir()._pb_ir.getAllGraphs()) == 3
+        assert graph_count() == 3
 
         store.bind(tensors).call(1)
         store.bind(tensors.map(lambda t: t * 2)).call(2)

@@ -5,7 +5,7 @@ import popxl
 from popxl import ops
 from popxl_addons import NamedTensors, rts
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
-from tests.harness import evaluate
+from tests.harness import evaluate, graph_count
 
 X = np.random.default_rng(0).integers(-9, 9, (4, 2, 4)).astype("float32")
 
@@ -50,7 +50,7 @@ def test_the_reduce_graph_shards_each_tensor_over_its_own_group():
         graph, names = rts.reduce_replica_sharded_graph(tensors, "mean", shard_groups=groups)
         assert names == ["alone", "default", "odd", "pair"]
         assert [t.meta_shape for t in graph.graph.outputs] == [(), (2, 4), (), (2, 4)]
-        assert len(ir._pb_ir.getAllGraphs()) == 2
+        assert graph_count(ir) == 2
         return [t.reshape(t.shape) for t in graph.bind(tensors).call()]
 
     mean = X.mean(axis=0)
@@ -68,7 +68,7 @@ def test_the_gather_graph_uses_the_constant_stride_part_of_a_grouping():
         graph, names = rts.all_gather_replica_sharded_graph(
             tensors, replica_groups=NamedReplicaGrouping(whole=None, shard=uneven)
         )
-        assert (names, len(ir._pb_ir.getAllGraphs())) == (["shard", "whole"], 2)
+        assert (names, graph_count(ir)) == (["shard", "whole"], 2)
         return graph.bind(tensors).call()
 
     x = np.arange(16, dtype="int32").reshape(8, 2)

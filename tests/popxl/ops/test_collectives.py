@@ -6,7 +6,7 @@ from popxl import ops
 from popxl.errors import popart_exception
 from popxl.ops import collectives
 from popxl.ops.collectives.collectives import CollectiveOperator, to_collective_op
-from tests.harness import evaluate, gradients
+from tests.harness import evaluate, gradients, op_types
 
 REDUCTIONS = {
     "add": np.sum,
@@ -241,7 +241,7 @@ def test_operator_names():
 def test_what_is_recorded(build, types):
     with popxl.Ir(2).main_graph as graph:
         build(popxl.variable(counting(4, 2)))
-    assert [op.opType() for op in graph._pb_graph.getOps()] == types
+    assert op_types(graph) == types
     assert len(graph.tensors) == 1 + len(types)
 
 

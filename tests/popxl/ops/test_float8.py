@@ -9,7 +9,7 @@ import popxl
 from popxl import ops
 from popxl.errors import popart_exception, poplar_application_runtime_error
 from popxl.fp8_utils import host_pow2scale_cast_from_fp8, host_pow2scale_cast_to_fp8
-from tests.harness import evaluate, load, store
+from tests.harness import evaluate, load, op_types, store
 from tests.popxl.float8_reference import FORMATS, decode, encode, every_code, hard_values
 
 SCALES = np.arange(-32, 32, dtype=np.int32)
@@ -92,7 +92,7 @@ def test_a_scale_may_be_on_another_ipu_and_names_are_kept():
         with pytest.raises(ValueError, match="IPUs"):
             ops.matmul_pow2scaled(narrow, ops.ipu_copy(narrow, 1), log2_scale)
     assert narrow.name.count("data") == wide.name.count("data") == 1
-    assert [op.opType() for op in graph._pb_graph.getOps()][2:4] == ["Pow2ScaleThenCast", "CastThenPow2Scale"]
+    assert op_types(graph)[2:4] == ["Pow2ScaleThenCast", "CastThenPow2Scale"]
 
 
 def differentiate(x, s):

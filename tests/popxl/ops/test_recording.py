@@ -4,6 +4,7 @@ import pytest
 
 import popxl
 from popxl import ops
+from tests.harness import op_types
 from tests.popxl.ops.building import ints, ones
 
 pytestmark = pytest.mark.usefixtures("in_main_graph")
@@ -46,7 +47,7 @@ RECORDED = [
 @pytest.mark.parametrize(("build", "types", "added"), RECORDED, ids=[row[1] for row in RECORDED])
 def test_op_types_and_tensor_counts(build, types, added):
     build(ones(2, 2), ints(2, 2))
-    assert [op.opType() for op in popxl.gcg()._pb_graph.getOps()] == types.split()
+    assert op_types(popxl.gcg()) == types.split()
     assert len(popxl.gcg().tensors) == 2 + added
 
 

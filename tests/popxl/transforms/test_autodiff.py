@@ -7,7 +7,7 @@ import popxl
 from popxl import ops
 from popxl.extend import connection, grad_graph_info
 from popxl.transforms import ExpectedConnectionType, autodiff, decompose_sum
-from tests.harness import evaluate, gradients
+from tests.harness import evaluate, gradients, graph_count
 
 VECTOR = popxl.TensorSpec((2,), popxl.float32)
 X = np.array([2, 3], np.float32)
@@ -145,10 +145,10 @@ def modifying_off_the_path(x):
 def test_graphs_that_cannot_be_differentiated(function, message):
     ir = popxl.Ir()
     graph = ir.create_graph(function, VECTOR)
-    graphs = len(ir._pb_ir.getAllGraphs())
+    graphs = graph_count(ir)
     with pytest.raises(popart.popart_exception, match=message):
         autodiff(graph)
-    assert len(ir._pb_ir.getAllGraphs()) == graphs
+    assert graph_count(ir) == graphs
 
 
 def test_bad_lists_of_tensors(ir, capfd):

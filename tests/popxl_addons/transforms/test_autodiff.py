@@ -8,18 +8,8 @@ from popxl import ops
 from popxl_addons.named_replica_grouping import NamedReplicaGrouping
 from popxl_addons.testing_utils import ops_of_type
 from popxl_addons.transforms.autodiff import remap_grad_info
-from tests.harness import evaluate
-from tests.popxl_addons.building import (
-    DY,
-    SPEC,
-    Affine,
-    Scale,
-    W,
-    X,
-    forward_and_backward,
-    graph_count,
-    module_of,
-)
+from tests.harness import evaluate, graph_count
+from tests.popxl_addons.building import DY, SPEC, Affine, Scale, W, X, forward_and_backward, module_of
 
 
 @pytest.fixture

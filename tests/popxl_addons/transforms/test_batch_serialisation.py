@@ -10,7 +10,7 @@ from popxl_addons.transforms.batch_serialisation import (
     batch_serialise_non_overlapped,
     batch_serialise_overlapped,
 )
-from tests.harness import store
+from tests.harness import graph_count, run, store
 
 MODES = ["compute", "io", "io_overlapped"]
 VECTOR = popxl.TensorSpec((4,), popxl.float32)
@@ -30,10 +30,6 @@ def new_ir(transfers=1, replicas=1):
     return ir
 
 
-def graph_count(ir):
-    return len(ir._pb_ir.getAllGraphs())
-
-
 def sample(*shape):
     return np.random.default_rng(0).normal(size=shape).astype(np.float32)
 
@@ -46,11 +42,6 @@ def whole_buffer(buffer):
     """A stream that receives every entry, joined."""
     entries = [ops.remote_load(buffer, entry) for entry in range(buffer.entries)]
     return store(ops.concat([t.reshape((1, *t.shape)) for t in entries]))
-
-
-def run(ir, inputs):
-    with popxl.Session(ir, "ipu_model") as session:
-        return session.run(inputs)
 
 
 @pytest.mark.parametrize("steps", [2, 5])
@@ -135,7 +126,7 @@ def test_row_offsets_choose_the_entries_and_enlarge_the_buffers():
         dumps = [whole_buffer(buffer) for buffer in (by_function, by_number, latest, ignored)]
 
     data = sample(6, 4)
-    outputs = run(ir, {source: data})
+    outputs, _ = run(ir, {source: data})
     by_function, by_number, latest, ignored = (outputs[dump][0] for dump in dumps)
     np.testing.assert_array_equal(outputs[sink], data * WEIGHT)
     np.testing.assert_array_equal(by_function, data[[3, 4, 5, 0, 1, 2]])
@@ -164,7 +155,7 @@ def test_a_shard_group_stores_slices_and_loads_the_whole(made_by_hand):
     data = sample(2, 4, 2, 3)
     # Replicas r and r + 2 give the first and the second row.
     joined = np.stack([data[:, :2, 0], data[:, 2:, 1]], axis=2)
-    np.testing.assert_allclose(run(ir, {source: data})[sink], np.tile(joined, (1, 2, 1, 1)) + 2, atol=1e-6)
+    np.testing.assert_allclose(run(ir, {source: data})[0][sink], np.tile(joined, (1, 2, 1, 1)) + 2, atol=1e-6)
 
 
 class Squash(addons.Module):

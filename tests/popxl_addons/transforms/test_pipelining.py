@@ -8,7 +8,7 @@ from popxl import ops
 from popxl_addons import pipelined_execution
 from popxl_addons.layers import Linear
 from popxl_addons.transforms.pipelining import Pipelining
-from tests.harness import load, store
+from tests.harness import graph_count, load, op_types, run, store
 
 STEPS = 8
 DATA = np.arange(1, 2 * STEPS + 1, dtype=np.float32).reshape(STEPS, 2)
@@ -26,15 +26,6 @@ def zeros():
     return popxl.variable(np.zeros(2, np.float32))
 
 
-def run(ir, inputs, runs=1):
-    with popxl.Session(ir, "ipu_model") as session:
-        return [session.run(inputs) for _ in range(runs)][-1], session
-
-
-def graph_count(ir):
-    return len(ir._pb_ir.getAllGraphs())
-
-
 def test_micro_batches_pass_through_the_stages_in_order(ir):
     with pipelined_execution(STEPS) as p:
         with p.stage(0), popxl.ipu(0):
@@ -45,7 +36,7 @@ def test_micro_batches_pass_through_the_stages_in_order(ir):
         with p.stage(2), popxl.ipu(2):
             sink = store(x - 3)
     assert graph_count(ir) == 1 + 4 + 3 + 2
-    assert [op.opType() for op in ir.main_graph._pb_graph.getOps()] == ["Call"]
+    assert op_types(ir.main_graph) == ["Call"]
     with pytest.raises(ValueError, match="is not in the graph"):
         x + 1
     np.testing.assert_array_equal(run(ir, {source: DATA})[0][sink], (DATA + 1) * 2 - 3)

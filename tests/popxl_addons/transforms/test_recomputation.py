@@ -5,8 +5,8 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl_addons.layers import Linear
-from tests.harness import evaluate, load, store
-from tests.popxl_addons.building import DY, Affine, B, W, X, forward_and_backward, graph_count, module_of
+from tests.harness import evaluate, graph_count, load, store
+from tests.popxl_addons.building import DY, Affine, B, W, X, forward_and_backward, module_of
 
 
 def squared_affine(self, x):

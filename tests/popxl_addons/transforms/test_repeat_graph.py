@@ -5,7 +5,7 @@ import popxl
 import popxl_addons as addons
 from popxl import ops
 from popxl_addons.transforms.repeat_graph import repeat_graph
-from tests.harness import evaluate, load, store
+from tests.harness import evaluate, graph_count, load, store
 
 
 def test_the_main_graph_streams_and_updates_on_every_iteration():
@@ -18,7 +18,7 @@ def test_the_main_graph_streams_and_updates_on_every_iteration():
         sink = store(total)
     body = repeat_graph(ir.main_graph, 4)
 
-    assert len(ir._pb_ir.getAllGraphs()) == 3
+    assert graph_count(ir) == 3
     assert total in ir.main_graph and x in body
     data = np.arange(8, dtype=np.float32).reshape(4, 2)
     with popxl.Session(ir, "ipu_model") as session:
@@ -41,7 +41,7 @@ def test_a_count_of_at_most_one_changes_nothing(count):
     with ir.main_graph:
         y = popxl.variable(1.0) + 1
     assert repeat_graph(ir.main_graph, count) is ir.main_graph
-    assert y in ir.main_graph and len(ir._pb_ir.getAllGraphs()) == 1
+    assert y in ir.main_graph and graph_count(ir) == 1
 
 
 def test_a_seed_variable_advances_over_iterations_and_runs():
