@@ -10,8 +10,9 @@ from popxl._ir.effects import Effects
 from popxl._ir.gradients import GradOp
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
-from popxl._ir.slots import Cursor
+from popxl._ir.slots import Cursor, RemoteData
 from popxl._ir.tensor import Constant, Tensor
+from popxl._logging import log
 from popxl.errors import popart_exception
 from popxl.tensor import graph_input
 from popxl.transforms.grad_info import GradGraphInfo, connection, grad_graph_info
@@ -147,11 +148,7 @@ class _Backward:
         backward_ops, graph._ops = graph._ops, []
         effects = Effects()
         for op in forward_ops:
-            if any(isinstance(slot, Cursor) for slot in effects.op_slots(op)):
-                raise popart_exception(
-                    f"The gradient of {self._forward}, a loop body or a branch, would have to repeat a host "
-                    f"transfer. Pass the data in as an input.\n{op.describe()}"
-                )
+            _check_repeatable(op, effects)
             editing.copy_op(op, graph, copies)
         graph._ops += backward_ops
         editing.substitute(graph, {self._values[t]: copies[t] for t in wanted if t not in exposed})
@@ -163,6 +160,22 @@ def _has_fixed_outputs(graph: Graph) -> bool:
     return any(
         site.graph._is_loop_wrapper or not site.primitive.mirrors_outputs for site in graph._call_sites
     )
+
+
+def _check_repeatable(op: Op, effects: Effects) -> None:
+    slots = effects.op_slots(op)
+    subject = f"The gradient of {op.graph}, a loop body or a branch,"
+    if any(isinstance(slot, Cursor) for slot in slots):
+        raise popart_exception(
+            f"{subject} would have to repeat a host transfer. Pass the data in as an input.\n{op.describe()}"
+        )
+    # Whether the entry will have changed by then depends on calls that are not made yet.
+    if any(isinstance(slot, RemoteData) for slot in slots):
+        log(
+            "WARN",
+            f"{subject} repeats a remote transfer, and is wrong if the entry has changed in between. "
+            f"To be safe, pass the data in as an input.\n{op.describe()}",
+        )
 
 
 def _like(gradient: Tensor, t: Tensor) -> Tensor:

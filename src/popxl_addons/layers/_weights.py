@@ -30,11 +30,15 @@ def add_scale_and_shift(
     )
 
 
+def bias_data(variables: NamedTensors, bias: Any, dtype: popxl.dtype) -> dict[popxl.Tensor, np.ndarray]:
+    """Data for `variables.bias` if there is one, in whatever shape it has."""
+    if "bias" not in variables:
+        return {}
+    if bias is None:
+        raise ValueError(f"The PyTorch layer has no bias to give to {variables.bias.name}.")
+    return {variables.bias: to_numpy(bias, dtype).reshape(variables.bias.shape)}
+
+
 def weight_and_bias(variables: NamedTensors, weight: Any, bias: Any, dtype: popxl.dtype) -> WeightsDict:
-    """Data for `variables.weight`, and for `variables.bias` if there is one, in whatever shape it has."""
-    weights = WeightsDict({variables.weight: to_numpy(weight, dtype)})
-    if "bias" in variables:
-        if bias is None:
-            raise ValueError(f"The PyTorch layer has no bias to give to {variables.bias.name}.")
-        weights[variables.bias] = to_numpy(bias, dtype).reshape(variables.bias.shape)
-    return weights
+    """Data for `variables.weight`, and the `bias_data`."""
+    return WeightsDict({variables.weight: to_numpy(weight, dtype)} | bias_data(variables, bias, dtype))

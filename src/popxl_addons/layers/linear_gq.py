@@ -7,6 +7,7 @@ import numpy as np
 
 import popxl
 from popxl.utils import to_numpy
+from popxl_addons.layers._weights import bias_data
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops.group_quantize_decompress import (
@@ -82,9 +83,5 @@ class LinearGQ(Module):
             variables.weight_decompression_scale,
             variables.weight_decompression_bias,
         )
-        weights = WeightsDict(
-            {variable: to_numpy(part, variable.dtype) for variable, part in zip(targets, parts, strict=True)}
-        )
-        if "bias" in variables.keys():  # noqa: SIM118 (a tree is not a dict)
-            weights[variables.bias] = to_numpy(nn_layer.bias, dtype)
-        return weights
+        compressed = {v: to_numpy(part, v.dtype) for v, part in zip(targets, parts, strict=True)}
+        return WeightsDict(compressed | bias_data(variables, getattr(nn_layer, "bias", None), dtype))

@@ -1,14 +1,11 @@
 """All-reduces that communicate in the forward pass, in the backward pass, or in both."""
 
-from dataclasses import dataclass, field
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 import popxl
 from popart import popart_exception
-from popxl.extend import GradOp, Op, Primitive, Scope, like_input
+from popxl.extend import GradOp, Op, Primitive, Scope, divide, like_input
 from popxl_addons.ops._groups import collective_group
 
 _IDENTITY = Primitive("Identity", like_input, lambda x, **_: x, grad=lambda op, dy: dy)
@@ -27,7 +24,7 @@ def _reduce(scope: Scope, op: Op, x: jax.Array) -> jax.Array:
     total = scope.replicas.all_reduce(x, group)
     if op.attrs["operator"] == "add":
         return total
-    return lax.div(total, jnp.full_like(total, group.group_size))
+    return divide(total, jnp.asarray(group.group_size, total.dtype))
 
 
 def _unresolved(x: jax.Array, **_: object) -> jax.Array:
@@ -37,22 +34,15 @@ def _unresolved(x: jax.Array, **_: object) -> jax.Array:
     )
 
 
-@dataclass
 class AllReduce:
     """A family of all-reduces, whose ops have the type `name` and take one of `operators`."""
 
-    name: str
-    operators: tuple[str, ...]
-    _reducing: Primitive = field(init=False)
-    _passing: Primitive = field(init=False)
-
-    def __post_init__(self) -> None:
+    def __init__(self, name: str, operators: tuple[str, ...]) -> None:
+        self.operators = operators
         self._reducing = Primitive(
-            self.name, like_input, _reduce, grad=self._gradient, widen=True, contextual=True
+            name, like_input, _reduce, grad=self._gradient, widen=True, contextual=True
         )
-        self._passing = Primitive(
-            self.name, like_input, _unresolved, grad=self._gradient, resolves_to=_IDENTITY
-        )
+        self._passing = Primitive(name, like_input, _unresolved, grad=self._gradient, resolves_to=_IDENTITY)
 
     def __call__(
         self, t: popxl.Tensor, op: str, group: popxl.ReplicaGrouping | None, forward: bool, backward: bool

@@ -122,3 +122,12 @@ def test_conditionals_that_are_refused(ir):
     store(*ops.conditional(condition, same, ir.create_graph(ops.flatten, INT), [x], [x]))
     with pytest.raises(popart.popart_exception, match="does not match"):
         run(ir)
+
+
+def test_a_gradient_that_repeats_a_remote_load_warns(ir, capsys):
+    buffer = popxl.remote_buffer((), popxl.float32)
+    x = popxl.variable(1.0)
+    branch = ir.create_graph(lambda t: t * ops.remote_load(buffer, 0), x)
+    ops.conditional(popxl.constant(True), branch, branch, [x], [x])
+    popxl.transforms.autodiff(branch)
+    assert "repeats a remote transfer" in capsys.readouterr().err

@@ -75,3 +75,9 @@ def test_batch_norm_errors(shape, message):
     with popxl.Ir().main_graph as main, pytest.raises(popart_exception, match=message):
         inputs = [ops.init(shape, popxl.float16), *[ops.init((3,), popxl.float32)] * 4]
         popxl.transforms.autodiff(main.ir.create_graph(ops.batch_norm_inference, *inputs))
+
+
+def test_a_constant_row_gives_the_bias_however_large_it_is():
+    x = np.float32(2.0 ** np.arange(0, 100, 9)[:, None] * np.arange(1, 30)).reshape(-1, 1).repeat(41, 1)
+    y = evaluate(ops.layer_norm, x, np.ones(41, np.float32), np.full(41, 0.5, np.float32))
+    np.testing.assert_array_equal(y, 0.5)

@@ -49,6 +49,14 @@ def test_sparse_indices_out_of_range_add_nothing(dtype):
     assert found.tolist() == [1, 3, 1]
 
 
+def test_wide_sparse_indices_do_not_wrap_into_range():
+    def build(t):
+        indices = popxl.constant([2**32, 1 - 2**32, 2], popxl.int64)
+        return var_updates.sparse_accumulate_(ops.identity(t), t, indices)
+
+    assert evaluate(build, np.ones(3, np.float32)).tolist() == [1, 1, 2]
+
+
 def test_repeated_sparse_indices_are_summed_before_float16_is_rounded():
     t, x = np.float16([0, 2048]), np.full(8, 0.5, np.float16)
     assert evaluate(var_updates.sparse_accumulate_, t, x, np.ones(8, np.uint32)).tolist() == [0, 2052]

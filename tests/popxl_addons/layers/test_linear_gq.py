@@ -64,3 +64,9 @@ def test_its_variables(dim, rows, groups):
 def test_groups_that_do_not_fit_are_refused(settings, message):
     with popxl.Ir().main_graph, pytest.raises(ValueError, match=message):
         LinearGQ(12, **settings).create_graph(popxl.TensorSpec((1, 6), popxl.float32))
+
+
+def test_a_torch_layer_without_the_bias_is_refused():
+    mapping = partial(LinearGQ.torch_mapping, nn_layer=torch.nn.Linear(4, 4, bias=False), group_size=4)
+    with pytest.raises(ValueError, match="no bias"):
+        run_module(LinearGQ(4, group_size=4), TensorInput(np.ones((1, 4), np.float32)), weights=mapping)

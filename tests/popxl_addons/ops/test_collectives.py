@@ -8,7 +8,7 @@ from popxl import ops
 from popxl_addons.ops import replicated_all_reduce_TP as tp
 from popxl_addons.ops import replicated_strided_collectives as strided
 from popxl_addons.patterns import apply_pre_alias_patterns
-from tests.harness import evaluate, store
+from tests.harness import evaluate, graph_count, store
 
 REPLICAS = 8
 X, DY = np.random.default_rng(0).integers(-9, 9, (2, REPLICAS, 2, 3)).astype("float32")
@@ -102,7 +102,7 @@ def test_the_all_reduce_graph_takes_named_inputs():
         tensors = addons.NamedTensors.from_dict({"z": x, "a.b": y})
         graph, names = strided.replicated_all_reduce_strided_graph(tensors, "mean", grouping((2, 2)))
         assert names == ["a.b", "z"]
-        assert len(popxl.gir()._pb_ir.getAllGraphs()) == 2
+        assert graph_count() == 2
         return graph.bind(tensors).call()
 
     results = evaluate(build, X, DY, replicas=REPLICAS)
@@ -177,3 +177,9 @@ def test_too_few_shards_are_refused():
         strided.replicated_all_gather_strided(
             ops.init((2,), popxl.float32, meta_shape=(8,)), grouping((1, 2))
         )
+
+
+def test_the_mean_of_equal_values_is_that_value():
+    values = np.tile(np.arange(1, 200, dtype=np.float32), (7, 1))
+    means = evaluate(lambda t: strided.replicated_all_reduce_strided(t, "mean"), values, replicas=7)
+    np.testing.assert_array_equal(means, values)

@@ -167,3 +167,9 @@ def test_pieces_that_do_not_belong_together_are_refused():
         for other in [(zeros((2, 3), popxl.float16), y), (zeros((4, 3)), zeros(4, popxl.int32))]:
             with pytest.raises(popart.popart_exception, match="dtypes and the rows"):
                 cross_entropy_sharded_wr_loss([x, other[0]], [y, other[1]], [0, 1])
+
+
+def test_the_mean_of_equal_sharded_losses_is_that_loss():
+    # The other class is so much likelier that each row's loss is the difference of the logits.
+    logits, labels, _ = shard(np.tile(np.float32([0, 128]), (41, 1)), np.zeros(41, np.int32), 2)
+    assert evaluate(cross_entropy_sharded_loss, logits, labels, replicas=2).tolist() == [128, 128]

@@ -99,3 +99,10 @@ def test_a_grouping_without_a_constant_stride_is_refused():
         layer_norm_distributed(
             w.reshape((1, 1)), w, w, group=ir.replica_grouping_from_assignments([0, 1, 1, 0])
         )
+
+
+def test_a_constant_row_gives_the_bias_however_large_it_is():
+    x = np.float32(2.0 ** np.arange(0, 100, 9)[:, None] * np.arange(1, 30)).reshape(-1, 1).repeat(82, 1)
+    w, b = np.ones(82, np.float32), np.full(82, 0.5, np.float32)
+    y = evaluate(layer_norm_distributed, *(split(a, 2) for a in (x, w, b)), replicas=2)
+    np.testing.assert_array_equal(y, 0.5)

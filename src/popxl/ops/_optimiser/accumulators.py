@@ -11,6 +11,7 @@ from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
+from popxl.ops._indices import positions
 from popxl.ops._optimiser.operands import LoweredScalar, Scalar, fitted, is_number, parameter, rounded, scalar
 from popxl.ops._rules import check_operands, checked_axis, like_input
 from popxl.tensor import constant
@@ -46,14 +47,14 @@ def _sparse_accumulate(scope: Scope, op: Op, *operands: jax.Array) -> jax.Array:
     x = fitted(x, (*before, *indices.shape, *after)).reshape(*before, indices.size, *after)
     x = x.astype(jnp.float32 if t.dtype == jnp.float16 else t.dtype)
     x = _scaled(x, keywords["f"]).astype(x.dtype)
-    leading, indices = (slice(None),) * axis, indices.reshape(-1).astype(jnp.int32)
+    leading, indices = (slice(None),) * axis, positions(indices.reshape(-1), t.shape[axis])
     if t.dtype != jnp.float16:
-        return t.at[*leading, indices].add(x, mode="drop", wrap_negative_indices=False)
+        return t.at[*leading, indices].add(x, mode="drop")
     # Each chosen slice is summed in float32 and rounded once, without converting the rest of `t`.
-    distinct, places = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=-1)
+    distinct, places = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=t.shape[axis])
     sums = widened(jnp.take(t, distinct, axis, mode="clip")).at[*leading, places].add(x)
     sums = round_update(sums, scope.state) if rounds_stochastically(op) else sums.astype(t.dtype)
-    return t.at[*leading, distinct].set(sums, mode="drop", wrap_negative_indices=False)
+    return t.at[*leading, distinct].set(sums, mode="drop")
 
 
 def _copy(t: jax.Array, x: jax.Array) -> jax.Array:

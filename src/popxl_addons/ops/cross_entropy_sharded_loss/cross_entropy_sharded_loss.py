@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import popxl
 from popart import popart_exception
 from popxl import ReplicaGrouping, Tensor, TensorSpec
-from popxl.extend import GradOp, Op, Primitive, Scope
+from popxl.extend import GradOp, Op, Primitive, Scope, divide
 from popxl_addons.ops._groups import collective_group
 from popxl_addons.ops._sharded_softmax import Combine, check_shard, row_loss_gradients, row_losses
 
@@ -41,7 +41,11 @@ def _forward(
 ) -> jax.Array:
     kept, divisor = _kept_rows(op, labels, ignored)
     losses = jnp.where(kept, row_losses(logits, labels, _across_group(scope, op)), 0)
-    return losses if op.attrs["reduction"] == "none" else losses.sum() / divisor
+    return (
+        losses
+        if op.attrs["reduction"] == "none"
+        else divide(losses.sum(), jnp.asarray(divisor, losses.dtype))
+    )
 
 
 def _backward(

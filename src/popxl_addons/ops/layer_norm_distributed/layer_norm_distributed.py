@@ -6,7 +6,7 @@ from jax import lax
 
 from popart import popart_exception
 from popxl import ReplicaGrouping, Tensor, TensorSpec
-from popxl.extend import GradOp, Op, Primitive, Scope, like_input
+from popxl.extend import GradOp, Op, Primitive, Scope, divide, like_input
 from popxl_addons.ops._groups import collective_group
 
 __all__ = ["layer_norm_distributed"]
@@ -31,7 +31,7 @@ def _infer(t: Tensor, w: Tensor, b: Tensor, **_: object) -> TensorSpec:
 
 def _row_mean(scope: Scope, group: ReplicaGrouping, x: jax.Array) -> jax.Array:
     total = scope.replicas.all_reduce(x.sum(axis=1, keepdims=True), group)
-    return total / (x.shape[1] * group.group_size)
+    return divide(total, jnp.asarray(x.shape[1] * group.group_size, total.dtype))
 
 
 def _standardise(scope: Scope, op: Op, x: jax.Array) -> tuple[jax.Array, jax.Array]:
