@@ -25,7 +25,7 @@ class Op:
     inputs: list[Tensor]
     keywords: tuple[str, ...]
     attrs: dict[str, Any]
-    # Settings that are recorded for introspection, and that no rule of the primitive sees.
+    # Settings that are recorded for introspection, and that change no result.
     hints: dict[str, Any]
     # The graphs that it calls.
     graphs: tuple[Graph, ...]

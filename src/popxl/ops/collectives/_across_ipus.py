@@ -41,7 +41,11 @@ ALL_REDUCE = Primitive("AllReduce", _infer, _lower, grad=_grad, widen=True, same
 
 
 def _apply(
-    ts: Iterable[Tensor], ipus: Iterable[int] | None, op: CollectiveOps, **what_is_reduced: bool
+    ts: Iterable[Tensor],
+    ipus: Iterable[int] | None,
+    op: CollectiveOps,
+    reduces: bool,
+    reduces_gradients: bool,
 ) -> list[Tensor]:
     to_collective_op(op)
     tensors = [required_tensor(t, "ts") for t in ts]
@@ -54,7 +58,9 @@ def _apply(
     placements = [Placement(ipu, CONTEXT.placement.tile_set) for ipu in placed]
     for t, placement in zip(tensors, placements, strict=True):
         t._placement = t._placement or placement
-    outputs = ALL_REDUCE.apply(*tensors, op=op, hints={"ipus": placed}, **what_is_reduced).outputs
+    outputs = ALL_REDUCE.apply(
+        *tensors, op=op, reduces=reduces, reduces_gradients=reduces_gradients, hints={"ipus": placed}
+    ).outputs
     for output, placement in zip(outputs, placements, strict=True):
         output._placement = placement
     return list(outputs)
