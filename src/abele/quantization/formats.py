@@ -16,6 +16,7 @@ from popxl_addons.ops.group_quantize_decompress import (
     group_quantize_decompress,
     group_quantize_decompress_numpy,
 )
+from popxl_addons.ops.group_quantize_decompress._host import pack_codes
 
 _HALF = np.dtype(np.float16)
 
@@ -81,9 +82,7 @@ class Int4(Format):
 
     def pack(self, codes: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, ...]:
         """The parts for `codes (rows, groups, group_size)` that were chosen in another way."""
-        codes = np.ascontiguousarray(codes, np.uint8)
-        # The first code of a word is its top nibble.
-        return (codes[..., 0::2] << 4 | codes[..., 1::2]).view(">u2").astype(np.uint16), scale, bias
+        return pack_codes(codes), scale, bias
 
     def restore(self, *parts: np.ndarray) -> np.ndarray:
         words, scale, bias = parts

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 CODES_PER_WORD = 4
-_TOP_CODE = 15
+TOP_CODE = 15
 # The first code of a word is its top nibble.
 _SHIFTS = np.array([12, 8, 4, 0], np.uint16)
 
@@ -37,11 +37,13 @@ def group_quantize_compress_numpy(
     # Dividing by infinity gives code 0 to a group that has no spread.
     steps /= np.where(scale == 0, np.float16(np.inf), scale)
     # Rounding the ends to float16 can leave values outside them.
-    codes = np.clip(np.rint(steps, out=steps), 0, _TOP_CODE, out=steps).astype(np.uint16)
-    words = codes[..., ::CODES_PER_WORD] << _SHIFTS[0]
-    for position in range(1, CODES_PER_WORD):
-        words |= codes[..., position::CODES_PER_WORD] << _SHIFTS[position]
-    return words, scale, bias
+    return pack_codes(np.clip(np.rint(steps, out=steps), 0, TOP_CODE, out=steps)), scale, bias
+
+
+def pack_codes(codes: np.ndarray) -> np.ndarray:
+    """The uint16 words `(..., n / 4)` that hold the codes `(..., n)`."""
+    codes = np.ascontiguousarray(codes, np.uint8)
+    return (codes[..., 0::2] << 4 | codes[..., 1::2]).view(">u2").astype(np.uint16)
 
 
 def _levels(lowest: np.ndarray, highest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -49,8 +51,8 @@ def _levels(lowest: np.ndarray, highest: np.ndarray) -> tuple[np.ndarray, np.nda
         raise ValueError("Values that are NaN or infinite cannot be quantised.")
     with np.errstate(all="ignore"):
         bias = lowest.astype(np.float16)
-        scale = (highest.astype(np.float16) - bias) / np.float16(_TOP_CODE)
-        overflows = ~np.isfinite(np.float16(_TOP_CODE) * scale + bias)
+        scale = (highest.astype(np.float16) - bias) / np.float16(TOP_CODE)
+        overflows = ~np.isfinite(np.float16(TOP_CODE) * scale + bias)
     if overflows.any():
         raise ValueError(
             f"A group has the range {float(lowest[overflows][0]):g} to {float(highest[overflows][0]):g}, "
@@ -68,7 +70,7 @@ def group_quantize_decompress_numpy(
     """
     t, scale, bias = np.asarray(t), np.asarray(group_scale), np.asarray(group_bias)
     *leading, groups, words = t.shape
-    codes = ((t[..., None] >> _SHIFTS) & _TOP_CODE).reshape(*leading, groups, words * CODES_PER_WORD)
+    codes = ((t[..., None] >> _SHIFTS) & TOP_CODE).reshape(*leading, groups, words * CODES_PER_WORD)
     scale, bias = (part[..., None] if part.shape == t.shape[:-1] else part for part in (scale, bias))
     values = codes.astype(np.float16) * scale + bias
     return np.moveaxis(values.reshape(*leading, groups * codes.shape[-1]), -1, dim)
