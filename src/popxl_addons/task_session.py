@@ -13,6 +13,7 @@ import numpy as np
 import popdist
 import popxl
 from popxl import DeviceToHostStream, HostToDeviceStream
+from popxl.extend import require_memory
 from popxl.tensor import HostScalarTensor, Variable
 from popxl_addons import _wandb
 from popxl_addons._checkpoint import contents, directory
@@ -158,9 +159,9 @@ class TaskSession(popxl.Session):
         if directory.SESSION_INFO in files:
             info = contents.read_session_info(files[directory.SESSION_INFO])
         _compare_names("Keys of the session state", self.session_state, info, str(path), report_missing)
-        values = {
-            v: contents.read_array(saved[name], name, v) for name, v in variables.items() if name in saved
-        }
+        found = {name: v for name, v in variables.items() if name in saved}
+        require_memory(sum(map(contents.host_bytes, found.values())), f"Loading {path}")
+        values = {v: contents.read_array(saved[name], name, v) for name, v in found.items()}
 
         if self._dataloader is not None:
             self._resume_dataloader(files.get(directory.DATALOADER, path / directory.DATALOADER))

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import popdist
+from popxl_addons._checkpoint.durable import publish
 
 _POLL_SECONDS = 0.1
 _WAIT_SECONDS = 3600
@@ -58,7 +59,7 @@ def _create(
         if fill is not None:
             fill(array)
         array.flush()
-        partial.replace(path)
+        publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

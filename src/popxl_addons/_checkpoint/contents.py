@@ -1,6 +1,7 @@
 """The files inside a checkpoint: one for each variable, and the session's JSON."""
 
 import json
+import math
 import shutil
 import zipfile
 import zlib
@@ -41,6 +42,11 @@ def _write_npz(path: Path, key: str, array: np.ndarray) -> None:
     # np.savez cannot take the key "file". Mode "x" catches names that a file system confuses.
     with zipfile.ZipFile(path, "x") as archive, archive.open(f"{key}.npy", "w", force_zip64=True) as member:
         npy.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def host_bytes(variable: Variable) -> int:
+    """The size of the array that `read_array` gives."""
+    return math.prod(variable.shape_on_host) * np.dtype(variable.dtype.as_numpy()).itemsize
 
 
 def read_array(path: Path, key: str, variable: Variable) -> np.ndarray:
@@ -94,6 +100,6 @@ def read_session_info(path: Path) -> dict[str, Any]:
         info = json.loads(path.read_bytes())
         if not isinstance(info, dict):
             raise ValueError("it does not hold a JSON object")
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be loaded: {error}. No variable was changed.") from error
     return info

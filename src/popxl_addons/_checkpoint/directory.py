@@ -7,11 +7,12 @@ until that is finished `list_files` reads through `.committed`.
 """
 
 import json
-import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from popxl_addons._checkpoint.durable import publish, sync
 
 MODEL = "model"
 SESSION_INFO = "session_info.json"
@@ -124,7 +125,7 @@ def _finish_replacing(directory: Path) -> None:
         else:
             path.replace(target)
     for folder in folders:
-        _sync(folder)
+        sync(folder)
     _discard(directory / _PARTIAL)
     committed.rename(directory / _PARTIAL)
     _discard(directory / _PARTIAL)
@@ -137,13 +138,10 @@ def _staged(partial: Path, final: Path) -> Iterator[Path]:
     partial.mkdir()
     try:
         yield partial
-        for path in (*partial.rglob("*"), partial):
-            _sync(path)
-        partial.rename(final)
+        publish(partial, final)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    _sync(final.parent)
 
 
 def _hidden_sibling(directory: Path) -> Path:
@@ -154,17 +152,9 @@ def _make_directory(directory: Path) -> None:
     if not directory.exists():
         _make_directory(directory.parent)
         directory.mkdir(exist_ok=True)
-        _sync(directory.parent)
+        sync(directory.parent)
 
 
 def _discard(folder: Path) -> None:
     if folder.exists():
         shutil.rmtree(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
