@@ -333,6 +333,8 @@ def train(c: Config, text: np.ndarray, steps: int, checkpoint: Path | None, ever
     with build_session(c) as session:
         if checkpoint and (checkpoint / "session_info.json").exists():
             session.load_checkpoint(checkpoint, report_missing="error")
+        elif checkpoint and any(checkpoint.glob("model/*.npz")):
+            raise ValueError(f"{checkpoint} has weights but no session_info.json, so its step is unknown.")
         for step in range(session.session_state["steps"] + 1, steps + 1):
             loss = train_step(c, session, text)
             if popdist.getInstanceIndex() == 0:
@@ -358,7 +360,7 @@ def main() -> None:
         config = Config(**{field.name: getattr(args, field.name) for field in fields(Config)})
         checkpoint = args.checkpoint and args.checkpoint.expanduser()
         train(config, read_text(args.text, config.sequence), args.steps, checkpoint, args.save_every)
-    except (OSError, ValueError) as error:
+    except (MemoryError, OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
 
 

@@ -1,14 +1,17 @@
 """Reading texts and settings, and the folder that Abele caches in."""
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
 from abele.errors import AbeleError
+from popxl.extend import require_memory
 
 
 def cache_folder() -> Path:
@@ -19,10 +22,9 @@ def cache_folder() -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file."""
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise AbeleError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
+        with _reading(path):
+            content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
         raise AbeleError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         raise AbeleError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
@@ -37,11 +39,20 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 def read_text(path: Path) -> str:
     """A UTF-8 file, without a byte order mark and with any line ends as `\\n`."""
     try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise AbeleError(f"Cannot read {path}: {error.strerror}.") from error
+        with _reading(path):
+            return path.read_text("utf-8-sig")
     except UnicodeError as error:
         raise AbeleError(f"{path} is not UTF-8 text: {error}.") from error
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        # The bytes and the text are held together.
+        require_memory(2 * path.stat().st_size, f"Reading {path}")
+        yield
+    except OSError as error:
+        raise AbeleError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_standard_input() -> str:
@@ -51,6 +62,14 @@ def read_standard_input() -> str:
             return stream.read()
     except UnicodeError as error:
         raise AbeleError(f"The input is not UTF-8 text: {error}.") from error
+
+
+def check_version(path: Path, found: object, known: object) -> None:
+    """Require that a file in one of Abele's formats has the version that this release reads."""
+    if found != known:
+        raise AbeleError(
+            f"{path} has format version {found}, and this Abele reads version {known}. Upgrade Abele."
+        )
 
 
 def check_unused(folder: Path) -> None:

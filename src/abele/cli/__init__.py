@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from abele._memory import refusing_too_large
 from abele.cli.devices import devices
 from abele.cli.evaluate import evaluate
 from abele.cli.finetune import finetune
@@ -28,6 +29,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 def main() -> None:
     """Run the command. What a user can put right ends it with one message and status 1."""
     try:
-        app(prog_name="abele")
+        with refusing_too_large():
+            app(prog_name="abele")
     except AbeleError as error:
         sys.exit(f"abele: {error}")

@@ -12,8 +12,8 @@ from abele.errors import AbeleError
 from abele.finetuning.chats import Chat
 from abele.models.architecture import Architecture
 from abele.models.tokenizer import Tokenizer
+from popxl.extend import require_memory
 
-_USUAL_CONTEXT = 512
 _SHORTEST_USUAL_CONTEXT = 16
 _HELD_OUT_ONE_IN = 10
 _MOST_HELD_OUT = 32
@@ -64,18 +64,16 @@ def cut(
     data: str | Sequence[Chat], tokenizer: Tokenizer, architecture: Architecture, context: int | None
 ) -> Dataset:
     """Windows of `context` tokens, by default as many as suit the data. Its last tenth is held out."""
-    if context is not None and not 2 <= context <= architecture.context:
-        raise AbeleError(f"A window must have from 2 to {architecture.context} tokens, not {context}.")
-    usual = min(_USUAL_CONTEXT, architecture.context)
+    longest = architecture.window_length(context)
     if isinstance(data, str):
         tokens = np.array(tokenizer.encode(data), np.int32)
         shortened = max(_SHORTEST_USUAL_CONTEXT, len(tokens) // _HELD_OUT_ONE_IN)
-        dataset = _cut_text(tokens, context or min(usual, shortened))
+        dataset = _cut_text(tokens, context or min(longest, shortened))
     else:
         if len(data) < 2:
             raise AbeleError("There is too little data: one chat is needed to train on, and one to hold out.")
         chats = [chat.encode(tokenizer) for chat in data]
-        context = context or min(usual, max(len(tokens) for tokens, _ in chats))
+        context = context or min(longest, max(len(tokens) for tokens, _ in chats))
         kept = len(chats) - _held_out(len(chats))
         dataset = Dataset(_cut_chats(chats[:kept], context), _cut_chats(chats[kept:], context))
     architecture.check_tokens((dataset.training.tokens.max(), dataset.held_out.tokens.max()), "data")
@@ -102,6 +100,7 @@ def _cut_text(tokens: np.ndarray, context: int) -> Dataset:
 
 def _cut_chats(chats: Sequence[tuple[np.ndarray, np.ndarray]], context: int) -> Windows:
     pieces = list(itertools.chain.from_iterable(_pieces(*chat, context) for chat in chats))
+    require_memory(5 * len(pieces) * context, f"Padding {len(chats):,} chats to {context:,} tokens")
     windows = Windows(*(np.zeros((len(pieces), context), dtype) for dtype in (np.int32, bool)))
     for row, (tokens, counted) in enumerate(pieces):
         windows.tokens[row, : len(tokens)], windows.counted[row, : len(tokens)] = tokens, counted

@@ -4,17 +4,17 @@ import contextlib
 import fcntl
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-from safetensors import safe_open
-
-from abele._tensor_file import TensorFile
+from abele._files import check_version
+from abele._tensor_file import TensorFile, tensor_bytes
 from abele.errors import AbeleError
 from abele.finetuning.trainer import State
+from popxl_addons._checkpoint.durable import publish
 
 VERSION = 1
 STATE = "training_state.safetensors"
@@ -35,8 +35,8 @@ class Run:
 class Output:
     """A folder that is empty or holds a run, and that no other process is training into."""
 
-    def __init__(self, folder: Path, descriptor: int) -> None:
-        self._folder, self._descriptor, self._path = folder, descriptor, folder / STATE
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / STATE
         self._record = self._read_record() if self._path.exists() else None
         if self._record is None and set(os.listdir(folder)) - {_UNFINISHED}:
             raise AbeleError(
@@ -45,16 +45,14 @@ class Output:
 
     def _read_record(self) -> dict[str, Any]:
         self._file = TensorFile(self._path)
-        with safe_open(self._path, "numpy") as file:
-            metadata = file.metadata() or {}
+        metadata = self._file.metadata
         if metadata.get("format") != _FORMAT:
             raise AbeleError(f"{self._path} is not the state of a run: its format is not {_FORMAT!r}.")
-        if metadata.get("version") != str(VERSION):
-            raise AbeleError(
-                f"{self._path} has format version {metadata.get('version')}, and this Abele reads version "
-                f"{VERSION}. Upgrade Abele."
-            )
+        check_version(self._path, metadata.get("version"), str(VERSION))
         try:
+            # The first release wrote no checksum.
+            if metadata.get("run_crc32") not in (None, _checksum(metadata["run"])):
+                raise AbeleError(f"{self._path} is damaged: its record does not match its checksum.")
             record = json.loads(metadata["run"])
             return {
                 "settings": dict(record["settings"]),
@@ -78,21 +76,22 @@ class Output:
         for name, array in like.arrays().items():
             if name not in self._file.names or self._file.spec(name) != (array.shape, array.dtype):
                 raise AbeleError(f"{self._path} lacks the tensor {name}, as {array.dtype} {array.shape}.")
+        self._file.verify()
         arrays = {name: self._file.read(name) for name in like.arrays()}
         return Run(state=State.from_arrays(len(self._record["losses"]), arrays), **self._record)
 
     def save(self, run: Run, files: Mapping[str, bytes]) -> None:
         """Write the state, which marks the folder as a run's, and then `files`. Each is replaced whole."""
-        record = {key: value for key, value in vars(run).items() if key != "state"}
-        metadata = {"format": _FORMAT, "version": str(VERSION), "run": json.dumps(record)}
-        for name, content in {STATE: safetensors.numpy.save(run.state.arrays(), metadata), **files}.items():
+        record = json.dumps({key: value for key, value in vars(run).items() if key != "state"})
+        metadata = {"format": _FORMAT, "version": str(VERSION), "run": record, "run_crc32": _checksum(record)}
+        for name, content in {STATE: tensor_bytes(run.state.arrays(), metadata), **files}.items():
             with _writing(self._folder):
-                with (self._folder / _UNFINISHED).open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                (self._folder / _UNFINISHED).replace(self._folder / name)
-                os.fsync(self._descriptor)
+                (self._folder / _UNFINISHED).write_bytes(content)
+                publish(self._folder / _UNFINISHED, self._folder / name)
+
+
+def _checksum(record: str) -> str:
+    return f"{zlib.crc32(record.encode()):08x}"
 
 
 @contextlib.contextmanager
@@ -110,7 +109,7 @@ def claimed(folder: Path) -> Iterator[Output]:
         except BlockingIOError as error:
             is_new = False
             raise AbeleError(f"Another process is training into {folder}.") from error
-        yield Output(folder, descriptor)
+        yield Output(folder)
     finally:
         if is_new:
             with contextlib.suppress(OSError):

@@ -9,16 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from abele._instances import check_replicas
+from abele._memory import refusing_too_large
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
 from abele.finetuning.chats import read_data
 from abele.finetuning.data import cut
 from abele.finetuning.frozen import Frozen
+from abele.finetuning.memory import check_room
 from abele.finetuning.output import Run
 from abele.finetuning.shared_output import claimed_for
 from abele.finetuning.trainer import State, Trainer, mean_loss
 from abele.models.adapter import adapter_files
-from abele.models.loading import DEFAULT_MODEL, open_quantised
+from abele.models.loading import DEFAULT_MODEL, lasting_name, open_quantised
 
 # Little data is passed over up to this many times, to reach this many steps.
 _MOST_PASSES, _WANTED_STEPS = 3, 100
@@ -50,6 +52,7 @@ class FinetuningReport:
     losses: list[float]
 
 
+@refusing_too_large()
 def finetune(
     data: str | os.PathLike[str],
     *,
@@ -98,6 +101,7 @@ def finetune(
         network, tokenizer = open_quantised(os.fspath(model), progress)
         progress("Reading the data", None)
         dataset = cut(examples, tokenizer, network.architecture, context)
+        check_room(network, rank, dataset.context, batch_size, replicas, low_memory)
         frozen = Frozen.of(network, rank, alpha)
         # Unmaps the model's file, whose pages would otherwise be held beside the copy.
         del network, tokenizer, examples
@@ -119,7 +123,7 @@ def finetune(
             return loss
 
         def save(run: Run) -> None:
-            source = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+            source = lasting_name(os.fspath(model))
             target.save(run, adapter_files(frozen.architecture, frozen.low_ranks, run.state.adapter, source))
 
         state = State.initial(frozen, seed)

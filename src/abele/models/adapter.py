@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
-from abele._tensor_file import TensorFile
+from abele._tensor_file import TensorFile, tensor_bytes
 from abele.errors import AbeleError
 from abele.models.adapter_config import AdapterConfig
 from abele.models.architecture import Architecture
@@ -70,6 +69,7 @@ class AdapterFolder:
             )
         if not factors:
             raise AbeleError(f"{self._file.path} adapts none of this model's projections.")
+        self._file.verify()
         return factors
 
     def _read(self, name: str, shape: tuple[int, int]) -> np.ndarray:
@@ -118,7 +118,7 @@ def adapter_files(
         "inference_mode": True,
     }
     return {
-        WEIGHTS: safetensors.numpy.save(tensors, {"format": "pt"}),
+        WEIGHTS: tensor_bytes(tensors, {"format": "pt"}),
         CONFIG: (json.dumps(config, indent=2) + "\n").encode(),
     }
 

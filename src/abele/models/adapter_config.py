@@ -57,8 +57,6 @@ class AdapterConfig:
     def scale(self, module: str) -> float:
         """What the product of the module's factors is multiplied by."""
         alpha, rank = self._setting(module, "lora_alpha", "alpha_pattern", float), self.rank(module)
-        if not math.isfinite(alpha):
-            raise AbeleError(f"The alpha of {module} in {self._path} must be finite.")
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora", bool, False) else rank)
 
     def _setting(self, module: str, key: str, exceptions: str, kind: type) -> Any:

@@ -19,6 +19,8 @@ from popxl_addons import Module
 # The format of each matrix, by its role.
 Formats: TypeAlias = Mapping[str, Format]
 
+_USUAL_WINDOW = 512
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -72,6 +74,11 @@ class Architecture(abc.ABC):
     def origins(self) -> dict[str, Origin]:
         """Where a checkpoint has each matrix and vector of `network.Transformer`, in the order of use."""
 
+    @functools.cached_property
+    def weights(self) -> Mapping[str, Origin]:
+        """The `origins`, made once."""
+        return self.origins()
+
     @abc.abstractmethod
     def positions(self, formats: Formats) -> Module:
         """From `(x, start)` to `(x, *position)`: the embeddings `(T, width)`, and what blocks need too."""
@@ -86,11 +93,14 @@ class Architecture(abc.ABC):
 
     def resized(self, kv_heads: int, inner_width: int, vocabulary: int) -> Self:
         """A copy with these sizes, and as many heads for each key head."""
+        heads = self.heads // self.kv_heads * kv_heads
+        return self._with(heads=heads, kv_heads=kv_heads, inner_width=inner_width, vocabulary=vocabulary)
+
+    def _with(self, **sizes: int) -> Self:
         other = copy.copy(self)
-        for cached in ("_projections", "weight_count"):
+        for cached in ("weights", "_projections", "weight_count"):
             vars(other).pop(cached, None)
-        other.heads = self.heads // self.kv_heads * kv_heads
-        other.kv_heads, other.inner_width, other.vocabulary = kv_heads, inner_width, vocabulary
+        vars(other).update(sizes)
         return other
 
     def head_origin(self) -> dict[str, Origin]:
@@ -98,8 +108,8 @@ class Architecture(abc.ABC):
         return {} if self.is_tied else {"head": Origin({"lm_head.weight": (self.vocabulary, self.width)})}
 
     def matrices(self) -> dict[str, Origin]:
-        """The `origins` that have a format."""
-        return {name: origin for name, origin in self.origins().items() if origin.is_matrix}
+        """The `weights` that have a format."""
+        return {name: origin for name, origin in self.weights.items() if origin.is_matrix}
 
     def projections(self, layer: int = 0) -> dict[str, Origin]:
         """The matrices of one layer, by their roles, in the order of use."""
@@ -118,7 +128,16 @@ class Architecture(abc.ABC):
 
     @functools.cached_property
     def weight_count(self) -> int:
-        return sum(math.prod(origin.shape) for origin in self.origins().values())
+        """Found without listing the layers, since a damaged configuration may claim any number."""
+        none, one = (sum(math.prod(o.shape) for o in self._with(layers=n).origins().values()) for n in (0, 1))
+        return none + self.layers * (one - none)
+
+    def window_length(self, length: int | None) -> int:
+        """`length`, if a window of text can have that many tokens, or the usual number in place of None."""
+        length = min(_USUAL_WINDOW, self.context) if length is None else length
+        if not 2 <= length <= self.context:
+            raise AbeleError(f"A window must have from 2 to {self.context} tokens, not {length}.")
+        return length
 
     def check_tokens(self, tokens: Iterable[int], role: str) -> None:
         """Require that the embedding has a row for each token."""
@@ -131,7 +150,7 @@ class Architecture(abc.ABC):
     def arrays(self, formats: Formats) -> dict[str, ArraySpec]:
         """The variables of the whole model."""
         specs = {}
-        for name, origin in self.origins().items():
+        for name, origin in self.weights.items():
             if not origin.is_matrix:
                 specs[name] = ArraySpec(origin.shape, np.dtype(np.float32))
             elif role_of(name) not in formats:

@@ -6,10 +6,12 @@ import numpy as np
 
 import popxl
 from abele.errors import AbeleError
+from abele.models.architecture import Architecture
 from abele.models.layers import Projection
 from abele.models.network import Network
 from abele.models.programs import Function
 from popxl import Tensor
+from popxl.extend import require_memory
 from popxl_addons import Module
 
 # NumPy's threads and XLA's each spin for a while after their work, so they take turns rarely.
@@ -35,6 +37,7 @@ class Calibration:
     def __init__(self, network: Network, windows: np.ndarray) -> None:
         self._network, self._layer = network, 0
         architecture, start = network.architecture, np.zeros((), np.int32)
+        require_memory(_least_memory(architecture, windows), f"Calibrating on {windows.size:,} tokens")
         self._states = network.array("embedding.weight")[windows]
         module = architecture.positions(network.formats)
         positions = Function(
@@ -70,3 +73,12 @@ class Calibration:
 
     def _weight(self, name: str) -> np.ndarray:
         return self._network.array(name.replace("block", f"layers.{self._layer}", 1))
+
+
+def _least_memory(architecture: Architecture, windows: np.ndarray) -> int:
+    """The bytes of the hidden states, and of one layer's weights, inputs and their moments."""
+    values = windows.size * architecture.width
+    for origin in architecture.projections().values():
+        outputs, inputs = origin.shape
+        values += inputs * (outputs + windows[:_WINDOWS_AT_ONCE].size + inputs)
+    return 4 * values

@@ -11,6 +11,7 @@ from abele._tensor_file import TensorFile
 from abele.errors import AbeleError
 from abele.models.architecture import Architecture
 from abele.models.network import Network
+from abele.quantization.saved import MANIFEST
 
 # Small enough that a block and the temporaries of quantising it stay in the processor's cache.
 _BLOCK_VALUES = 2**18
@@ -22,10 +23,10 @@ class Checkpoint:
     """The safetensors files of a folder, which have been checked to hold the weights of `architecture`."""
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self.folder, self.architecture, self._origins = folder, architecture, architecture.origins()
+        self.folder, self.architecture = folder, architecture
         unused = {name: file for file in map(TensorFile, _weight_files(folder)) for name in file.names}
         self._places: dict[str, tuple[TensorFile, str]] = {}
-        for origin in self._origins.values():
+        for origin in architecture.weights.values():
             for piece, shape in origin.pieces.items():
                 # A model that was saved without its head lacks the first part of each name.
                 name = piece if piece in unused else piece.partition(".")[2]
@@ -47,7 +48,7 @@ class Checkpoint:
 
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         """One of the model's weights in float32, some rows at a time."""
-        origin = self._origins[name]
+        origin = self.architecture.weights[name]
         for piece, (rows, *rest) in origin.pieces.items():
             file, stored = self._places[piece]
             if origin.transposed:
@@ -60,7 +61,7 @@ class Checkpoint:
     def array(self, name: str) -> np.ndarray:
         """A whole weight, by its name or that of its float32 variable."""
         return np.concatenate(
-            list(self.blocks(name if name in self._origins else name.removesuffix(".weight")))
+            list(self.blocks(name if name in self.architecture.weights else name.removesuffix(".weight")))
         )
 
 
@@ -70,8 +71,8 @@ def _weight_files(folder: Path) -> list[Path]:
         return [single]
     if not index.exists():
         raise AbeleError(
-            f"{folder} has no {single.name}. Only safetensors weights are read; "
-            "pickled ones, such as pytorch_model.bin, can run code and are never opened."
+            f"{folder} has no {single.name}, nor the {MANIFEST} of a quantised model. Only safetensors "
+            "weights are read; pickled ones, such as pytorch_model.bin, can run code and are never opened."
         )
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(s, str) and "/" not in s for s in shards.values()):

@@ -1,5 +1,7 @@
 """The settings in a model's config.json."""
 
+import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -26,14 +28,14 @@ class Config:
         return key in self._values
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """A setting of type `kind`, which must be positive if it is a number."""
+        """A setting of type `kind`, which must be positive and finite if it is a number."""
         value = self._values.get(key, default)
         if value is None:
             raise AbeleError(f"{self.source} lacks the setting {key}.")
-        if kind is float and type(value) is int:
+        if kind is float and type(value) is int and abs(value) <= sys.float_info.max:
             value = float(value)
         is_number = kind in (int, float)
-        if type(value) is not kind or (is_number and not value > 0):  # type: ignore[operator]
+        if type(value) is not kind or (is_number and not 0 < value < math.inf):  # type: ignore[operator]
             wanted = f"positive {kind.__name__}" if is_number else kind.__name__
             raise AbeleError(f"{key} in {self.source} must be a {wanted}, not {value!r}.")
         return value

@@ -63,7 +63,7 @@ class Conversion:
     def _blocks(self) -> Iterator[tuple[str, np.ndarray]]:
         architecture = self.checkpoint.architecture
         done = 0
-        for name, origin in architecture.origins().items():
+        for name, origin in architecture.weights.items():
             self.progress("Quantising", done / architecture.weight_count)
             done += math.prod(origin.shape)
             if not origin.is_matrix:

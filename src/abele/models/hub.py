@@ -19,13 +19,14 @@ from abele.models.tokenizer import TOKENIZER_FILES
 from abele.quantization import saved
 
 
-def download(name: str) -> Path:
-    """A folder with the model of this name. One that cannot run is refused before its weights are fetched."""
+def download(name: str, bits: int) -> Path:
+    """A folder with the model of this name. What `architecture_of` refuses has no weights fetched."""
     try:
         if not isinstance(try_to_load_from_cache(name, "config.json"), str):
             # This fails at once if the hub is out of reach, where a download would retry for half a minute.
             get_hf_file_metadata(hf_hub_url(name, "config.json"))
-        architecture_of(Config(read_json(Path(hf_hub_download(name, "config.json"))), f"The model {name}"))
+        settings = read_json(Path(hf_hub_download(name, "config.json")))
+        architecture_of(Config(settings, f"The model {name}"), bits)
         wanted = ["config.json", *TOKENIZER_FILES, "model*.safetensors*", *saved.FILES]
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
     except errors.HFValidationError as error:
@@ -40,7 +41,7 @@ def download(name: str) -> Path:
         raise AbeleError(
             f"The hub has no config.json for {name}, so it is not a model that can run."
         ) from error
-    except AbeleError:
+    except (AbeleError, MemoryError):
         raise
     except Exception as error:
         # The hub's HTTP client, and so the types of its errors, change between its releases.

@@ -1,15 +1,13 @@
 """From the name of a model to the model, by way of the cache."""
 
-import hashlib
 import os
-import re
-import shutil
 from pathlib import Path
 
-from abele._files import cache_folder
 from abele._instances import check_replicas
+from abele._memory import refusing_too_large
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
+from abele.models import cache
 from abele.models.adapter import AdapterFolder
 from abele.models.architecture import Architecture
 from abele.models.checkpoint import Checkpoint
@@ -24,6 +22,7 @@ from abele.quantization import saved
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@refusing_too_large()
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
@@ -44,14 +43,14 @@ def load(
         progress: Called with the name of a long stage, and the fraction of it done or None.
 
     Raises:
-        AbeleError: If the model cannot be found, read or run.
+        AbeleError: If the model cannot be found, read or run, or is too large for the memory.
     """
     check_replicas(replicas)
     opened = None if adapter is None else AdapterFolder(Path(os.path.expanduser(adapter)))
     if quantize:
         network, tokenizer = open_quantised(os.fspath(model), progress, int8_activations)
     else:
-        checkpoint = open_checkpoint(os.fspath(model), progress)
+        checkpoint = open_checkpoint(os.fspath(model), progress, bits=32)
         network, tokenizer = checkpoint.network(), Tokenizer(checkpoint.folder)
     return Model(opened.added_to(network) if opened else network, tokenizer, progress, replicas)
 
@@ -60,87 +59,70 @@ def open_quantised(
     name: str, progress: Progress, int8_activations: bool = False
 ) -> tuple[Network, Tokenizer]:
     """A model in a folder or on the hub, with 4-bit weights."""
-    folder = _quantised(name, progress)
-    return _saved_network(folder, int8_activations), Tokenizer(folder)
+    folder = _local_folder(name)
+    if folder and saved.is_saved(folder):
+        return _open_saved(folder, int8_activations)
+    entry = cache.entry_for(name, folder)
+    if os.path.exists(entry):
+        try:
+            saved.check_copies(entry)
+            return _open_saved(entry, int8_activations)
+        except AbeleError:
+            cache.drop(entry)
+
+    folder = folder or _download(name, progress, bits=4)
+    if saved.is_saved(folder):
+        return _open_saved(folder, int8_activations)
+    architecture = _architecture_in(folder, bits=4)
+    cache.fill(entry, Conversion(Checkpoint(folder, architecture), usual_formats(architecture), progress))
+    return _open_saved(entry, int8_activations)
 
 
-def open_checkpoint(name: str, progress: Progress) -> Checkpoint:
-    """The float weights of a model in a folder or on the hub."""
-    folder = _original(name, progress)
+def open_checkpoint(name: str, progress: Progress, bits: int = 0) -> Checkpoint:
+    """The float weights of a model in a folder or on the hub. `bits` is as for `architecture_of`."""
+    folder = _local_folder(name) or _download(name, progress, bits)
     if saved.is_saved(folder):
         raise AbeleError(f"{name} holds only quantised weights, and this needs the float ones.")
-    return Checkpoint(folder, _architecture_in(folder))
+    return Checkpoint(folder, _architecture_in(folder, bits))
+
+
+def lasting_name(name: str) -> str:
+    """A name for the same model that holds in any working directory."""
+    folder = _local_folder(name)
+    return os.path.abspath(folder) if folder else name
 
 
 def original_of(name: str) -> str:
     """The name of the float model that a folder was quantised from, or `name` if it is not quantised."""
-    if not saved.is_saved(Path(name)):
-        return name
-    return Config.read(Path(name) / saved.MANIFEST).get("source", str)
+    folder = _local_folder(name)
+    if folder and saved.is_saved(folder):
+        return Config.read(folder / saved.MANIFEST).get("source", str)
+    return name
 
 
-def _saved_network(folder: Path, int8_activations: bool) -> Network:
-    architecture, weights = _architecture_in(folder), saved.SavedWeights(folder)
+def _open_saved(folder: Path, int8_activations: bool) -> tuple[Network, Tokenizer]:
+    architecture, weights = _architecture_in(folder, bits=4), saved.SavedWeights(folder)
     weights.check(architecture.arrays(weights.formats))
-    return Network(architecture, weights.formats, weights.array, int8_activations)
+    return Network(architecture, weights.formats, weights.array, int8_activations), Tokenizer(folder)
 
 
-def _architecture_in(folder: Path) -> Architecture:
-    return architecture_of(Config.read(folder / "config.json"))
+def _architecture_in(folder: Path, bits: int) -> Architecture:
+    return architecture_of(Config.read(folder / "config.json"), bits)
 
 
-def _original(name: str, progress: Progress) -> Path:
+def _local_folder(name: str) -> Path | None:
+    """The folder of this name, or None if it can only be a name on the hub."""
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return path
     if os.path.exists(path):
         raise AbeleError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+    return None
+
+
+def _download(name: str, progress: Progress, bits: int) -> Path:
     # Importing the hub's client takes longer than opening a cached model.
     from abele.models.hub import download
 
     progress("Downloading", None)
-    return download(name)
-
-
-def _quantised(name: str, progress: Progress) -> Path:
-    """A folder in the saved form for the model, which is made if the cache has none."""
-    path = Path(os.path.expanduser(name))
-    is_local = os.path.isdir(path)
-    if is_local and saved.is_saved(path):
-        return path
-    label = re.sub(r"[^\w.-]+", "-", path.absolute().name, flags=re.ASCII)[:64]
-    versions = cache_folder() / "models" / f"{label}-{_digest(path.resolve() if is_local else name)}"
-    target = versions / _digest(saved.VERSION, Conversion.METHOD, _listing(path) if is_local else None)
-    if saved.is_saved(target):
-        try:
-            _saved_network(target, int8_activations=False)
-            return target
-        except AbeleError:
-            shutil.rmtree(target, ignore_errors=True)
-
-    source = _original(name, progress)
-    if saved.is_saved(source):
-        return source
-    architecture = _architecture_in(source)
-    try:
-        Conversion(Checkpoint(source, architecture), usual_formats(architecture), progress).save(target)
-    except OSError as error:
-        # Another process may have finished the same work first.
-        if not saved.is_saved(target):
-            raise AbeleError(
-                f"Cannot keep the quantised model in {target}: {error}. "
-                "ABELE_CACHE_DIR can name another folder."
-            ) from error
-    for outdated in versions.glob("[!.]*"):
-        if outdated != target:
-            shutil.rmtree(outdated, ignore_errors=True)
-    return target
-
-
-def _listing(folder: Path) -> list[tuple[str, int, int]]:
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    return [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in files]
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:12]
+    return download(name, bits)

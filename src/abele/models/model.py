@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from abele._instances import from_first
+from abele._memory import refusing_too_large
 from abele._progress import Progress
 from abele.errors import AbeleError
 from abele.models.decoder import Decoder
@@ -18,6 +19,7 @@ from abele.models.tensor_parallel import ParallelNetwork
 from abele.models.texts import cut_windows
 from abele.models.tokenizer import Message, Tokenizer
 from abele_kernels import kernel_name
+from popxl.extend import require_memory
 
 # Each capacity is a program to compile, so they are powers of two from here.
 _SMALLEST_CAPACITY = 2048
@@ -72,6 +74,7 @@ class Model:
         """The most tokens that a prompt and its reply can have together."""
         return self._network.architecture.context
 
+    @refusing_too_large()
     def generate(
         self,
         prompt: str | Sequence[Message],
@@ -130,6 +133,7 @@ class Model:
             kernel_name() if self._network.is_quantised else "xla",
         )
 
+    @refusing_too_large()
     def evaluate(self, text: str, *, context: int | None = None, windows: int | None = None) -> Evaluation:
         """Judge the model on up to `windows` consecutive windows of `text`, each of `context` tokens.
 
@@ -151,6 +155,7 @@ class Model:
             float(np.exp(loss)), float(loss), count, length, size, 8 * size / architecture.weight_count
         )
 
+    @refusing_too_large()
     def logits(self, tokens: Iterable[int], *, cache: bool = False) -> np.ndarray:
         """The float32 logits `(len(tokens), vocabulary)` of the token after each of `tokens`.
 
@@ -165,6 +170,8 @@ class Model:
         if len(tokens) not in self._passes:
             # Each holds its own copy of float weights, so only the last is kept.
             self._passes.clear()
+            count = len(tokens)
+            require_memory(4 * count * network.architecture.vocabulary, f"A pass over {count:,} tokens")
             self._progress("Compiling", None)
             self._passes[len(tokens)] = Function(
                 network.module(), inputs, network.array, network.int8_activations
@@ -186,8 +193,12 @@ class Model:
         if self._decoder is None or self._decoder.capacity < length:
             # Frees the old cache before the new one is made.
             self._decoder = None
-            self._progress("Compiling", None)
             capacity = min(self.context, max(_SMALLEST_CAPACITY, 1 << (length - 1).bit_length()))
             network = self._network if self._replicas == 1 else ParallelNetwork(self._network, self._replicas)
+            size = network.architecture
+            # A key and a value, of at least two bytes.
+            token_bytes = 4 * size.layers * size.kv_heads * size.head_width
+            require_memory(capacity * token_bytes, f"A cache for {capacity:,} tokens of prompt and reply")
+            self._progress("Compiling", None)
             self._decoder = Decoder(network, capacity)
         return self._decoder

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from abele._files import check_unused
+from abele._memory import refusing_too_large
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
 from abele.models.architecture import layer_of, role_of
 from abele.models.calibration import Calibration
 from abele.models.conversion import Conversion, Parts, usual_formats
-from abele.models.loading import open_checkpoint
+from abele.models.loading import lasting_name, open_checkpoint
 from abele.models.texts import cut_windows
 from abele.models.tokenizer import Tokenizer
 from abele.quantization.formats import Int4
@@ -102,6 +103,7 @@ class _Gptq(_RangeSearch):
         yield parts
 
 
+@refusing_too_large()
 def quantize(
     model: str | os.PathLike[str],
     folder: str | os.PathLike[str],
@@ -124,7 +126,7 @@ def quantize(
         context: The tokens in a window; by default 512, or the model's context if that is less.
         progress: As for `abele.load`.
     """
-    target = Path(folder).resolve()
+    target = Path(os.path.expanduser(folder)).resolve()
     check_unused(target)
     checkpoint = open_checkpoint(os.fspath(model), progress)
     architecture = checkpoint.architecture
@@ -137,8 +139,7 @@ def quantize(
         digest = hashlib.sha256(calibration.encode(errors="replace")).hexdigest()
         details = {"text_sha256": digest, "windows": len(tokens), "context": tokens.shape[1]}
     try:
-        source = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
-        conversion.save(target, {"source": source, "calibration": details})
+        conversion.save(target, {"source": lasting_name(os.fspath(model)), "calibration": details})
     except OSError as error:
         raise AbeleError(f"Cannot write {target}: {error}.") from error
 

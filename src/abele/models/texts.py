@@ -6,7 +6,6 @@ from abele.errors import AbeleError
 from abele.models.architecture import Architecture
 from abele.models.tokenizer import Tokenizer
 
-_USUAL_LENGTH = 512
 _PIECE_CHARACTERS = 2**20
 
 
@@ -14,9 +13,7 @@ def cut_windows(
     text: str, tokenizer: Tokenizer, architecture: Architecture, length: int | None, most: int | None
 ) -> np.ndarray:
     """Int32 `(count, length)`: up to `most` whole, consecutive windows of `text`, with no special tokens."""
-    length = min(_USUAL_LENGTH, architecture.context) if length is None else length
-    if not 2 <= length <= architecture.context:
-        raise AbeleError(f"A window must have from 2 to {architecture.context} tokens, not {length}.")
+    length = architecture.window_length(length)
     if most is not None and most < 1:
         raise AbeleError(f"At least one window is needed, not {most}.")
     tokens = tokenizer.encode(text) if most is None else _first_tokens(text, tokenizer, most * length)

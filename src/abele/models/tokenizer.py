@@ -14,6 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from abele._files import read_optional_json, read_text
 from abele.errors import AbeleError
+from popxl.extend import require_memory
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -22,6 +23,8 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+# The library keeps a record of about this size for each byte of the text that it is given.
+_MEMORY_PER_BYTE = 100
 
 Message = Mapping[str, str]
 
@@ -35,9 +38,10 @@ class Tokenizer:
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
         """The tokens of `text`; with `special_tokens`, also those that start or end any input."""
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise AbeleError(f"The text is not valid UTF-8, at character {error.start}.") from error
+        require_memory(_MEMORY_PER_BYTE * size, f"Tokenising {len(text):,} characters")
         return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
 
     def encode_chat(self, messages: Sequence[Message], ask: bool = True) -> list[int]:
@@ -66,19 +70,22 @@ class Tokenizer:
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
         """The tokens that end a reply, by the model's own settings."""
-        stops: list[Any] = []
-        for name in ("config.json", "generation_config.json"):
-            value = read_optional_json(self._folder / name).get("eos_token_id")
+        stops: list[int | None] = []
+        for path in (self._folder / "config.json", self._folder / "generation_config.json"):
+            value = read_optional_json(path).get("eos_token_id")
             stops += value if isinstance(value, list) else [value]
+            if not all(isinstance(token, int | None) for token in stops):
+                raise AbeleError(f"eos_token_id in {path} must be an int or a list of them, not {value!r}.")
         if "eos_token" in self._special_tokens:
             stops.append(self._tokenizer.token_to_id(self._special_tokens["eos_token"]))
-        return frozenset(token for token in stops if isinstance(token, int))
+        return frozenset(token for token in stops if token is not None)
 
     @functools.cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
         path = self._folder / "tokenizer.json"
+        source = read_text(path)
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            tokenizer = tokenizers.Tokenizer.from_str(source)
         except Exception as error:
             # The library raises nothing narrower.
             raise AbeleError(f"Cannot read the tokenizer {path}: {error}") from error
@@ -97,14 +104,21 @@ class Tokenizer:
         texts = {
             key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()
         }
+        for key in ("bos_token", "eos_token"):
+            if named.get(key) is not None and not isinstance(texts[key], str):
+                raise AbeleError(
+                    f"The tokenizer in {self._folder} sets {key} to {named[key]!r}, not to text."
+                )
         return {key: text for key, text in texts.items() if isinstance(text, str)}
 
     @functools.cached_property
     def _template(self) -> str | None:
         path = self._folder / "chat_template.jinja"
         template = read_text(path) if path.exists() else self._settings.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
+        if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+            template = next((e.get("template", "") for e in template if e.get("name") == "default"), None)
+        if template is not None and not (isinstance(template, str) and template.strip()):
+            raise AbeleError(f"The chat template in {self._folder} is empty, or is not text.")
         return template
 
 

@@ -5,16 +5,18 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from abele._files import read_json
+from abele._files import check_version, read_json
 from abele._tensor_file import ArraySpec, TensorFile, write_tensors
 from abele.errors import AbeleError
 from abele.quantization.formats import FORMATS, Format
+from popxl_addons._checkpoint.durable import publish
 
 VERSION = 1
 MANIFEST = "abele.json"
@@ -29,6 +31,20 @@ def is_saved(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
+def check_copies(folder: Path) -> None:
+    """Require that the configuration and the tokenizer are as they were saved. Users may edit theirs."""
+    try:
+        found = _crcs(path for path in folder.iterdir() if path.name not in FILES and path.name[0] != ".")
+    except OSError as error:
+        raise AbeleError(f"Cannot read {folder}: {error}.") from error
+    if found != read_json(folder / MANIFEST).get("copies"):
+        raise AbeleError(f"The files in {folder} are not those that were saved.")
+
+
+def _crcs(files: Iterable[Path]) -> dict[str, int]:
+    return {path.name: zlib.crc32(path.read_bytes()) for path in files}
+
+
 class SavedWeights:
     """The memory-mapped arrays of a quantised model, and the formats of its matrices."""
 
@@ -37,24 +53,28 @@ class SavedWeights:
         manifest = read_json(path)
         if manifest.get("format") != _FORMAT:
             raise AbeleError(f"{path} does not describe a quantised model: its format is not {_FORMAT!r}.")
-        if manifest.get("version") != VERSION:
-            raise AbeleError(
-                f"{path} has format version {manifest.get('version')!r}, and this Abele reads version "
-                f"{VERSION}. Upgrade Abele."
-            )
+        check_version(path, manifest.get("version"), VERSION)
         try:
             self.formats = {role: _parse_format(**entry) for role, entry in manifest["matrices"].items()}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise AbeleError(f"The 'matrices' of {path} cannot be understood: {error!r}.") from error
         self._file = TensorFile(folder / _WEIGHTS)
+        # Without its chat template, say, a model would still run, and reply differently.
+        copies = manifest.get("copies")
+        for name in copies if isinstance(copies, dict) else ():
+            if not os.path.exists(folder / name):
+                raise AbeleError(f"{folder} lacks {name}, which is one of the 'copies' in {MANIFEST}.")
 
     def check(self, specs: Mapping[str, ArraySpec]) -> None:
-        """Require the arrays that a model needs."""
+        """Require the arrays that a model needs, undamaged, and no others."""
         for name, spec in specs.items():
             if name not in self._file.names:
                 raise AbeleError(f"{self._file.path} lacks the tensor {name}.")
             if self._file.spec(name) != spec:
                 raise AbeleError(f"{name} in {self._file.path} is {self._file.spec(name)}, not {spec}.")
+        if unused := self._file.names - specs.keys():
+            raise AbeleError(f"{self._file.path} has {min(unused)}, which config.json does not use.")
+        self._file.verify()
 
     def array(self, name: str) -> np.ndarray:
         """One array, which is read as it is used."""
@@ -80,34 +100,17 @@ def save(
     `record` says how the model was quantised. A `folder` that has anything in it is an `OSError`.
     """
     matrices = {role: {"bits": f.bits, **dataclasses.asdict(f)} for role, f in formats.items()}  # type: ignore[call-overload]
-    manifest = {"format": _FORMAT, "version": VERSION, **record, "matrices": matrices}
     folder.parent.mkdir(parents=True, exist_ok=True)
     holder = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
     try:
         # A folder of its own gets the usual permissions, where mkdtemp's is private.
         staged = holder / "model"
         staged.mkdir()
-        write_tensors(staged / _WEIGHTS, specs, blocks)
-        for path in files:
-            _write_durably(staged / path.name, path.read_bytes())
-        _write_durably(staged / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
-        _sync_folder(staged)
-        staged.rename(folder)
-        _sync_folder(folder.parent)
+        copies = _crcs(Path(shutil.copyfile(path, staged / path.name)) for path in files)
+        manifest = {"format": _FORMAT, "version": VERSION, **record, "matrices": matrices, "copies": copies}
+        (staged / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        with (staged / _WEIGHTS).open("wb") as file:
+            write_tensors(file, specs, blocks)
+        publish(staged, folder)
     finally:
         shutil.rmtree(holder)
-
-
-def _write_durably(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

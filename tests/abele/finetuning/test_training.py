@@ -68,7 +68,7 @@ def test_held_out_loss_falls_and_peft_agrees(home, finished, tmp_path):
 # Each save replaces the state, the weights and the configuration, and the first is of step 0.
 @pytest.mark.parametrize(("replacements", "saved"), [(0, 0), (6, 10), (10, 30)])
 def test_a_run_killed_while_saving_resumes_exactly(home, train, finished, tmp_path, replacements, saved):
-    allowed, replace = iter(range(replacements)), os.replace
+    allowed, replace = iter(range(replacements)), os.rename
 
     def replace_until_killed(source, target):
         if str(target).startswith(str(tmp_path)) and next(allowed, None) is None:
@@ -77,7 +77,7 @@ def test_a_run_killed_while_saving_resumes_exactly(home, train, finished, tmp_pa
         replace(source, target)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(os, "replace", replace_until_killed)
+        patch.setattr(os, "rename", replace_until_killed)
         train(tmp_path)
     resumed = train(tmp_path)
     assert (resumed.resumed_from, resumed.losses) == (saved, finished.losses)

@@ -80,7 +80,8 @@ def test_a_configuration_that_cannot_run_as_written_is_refused(folder, changes, 
         ("config.json", lambda data: data[:-10], "config.json is not valid JSON"),
         ("config.json", lambda data: b"[]", "must hold a JSON object"),
         ("config.json", None, "Cannot read .*config.json"),
-        ("tokenizer.json", None, "Cannot read the tokenizer"),
+        ("tokenizer.json", None, "Cannot read .*tokenizer.json"),
+        ("tokenizer.json", lambda data: data[:-10], "Cannot read the tokenizer"),
     ],
 )
 def test_a_damaged_or_missing_file_is_named(folder, name, change, message):

@@ -1,0 +1,26 @@
+"""Refusing a run that cannot fit, before it spends time on the held-out loss or saves its settings."""
+
+import popdist
+from abele.models.low_rank import LowRank
+from abele.models.network import Network
+from popxl.extend import require_memory
+
+
+def check_room(
+    network: Network, rank: int, context: int, batch_size: int, replicas: int, low_memory: bool
+) -> None:
+    """Require room for the least that a step holds. The compiled step is checked again, exactly."""
+    size = network.architecture
+    projections = list(size.projections().values())
+    adapter = size.layers * sum(
+        spec.nbytes for o in projections for spec in LowRank.of(o, rank).parts().values()
+    )
+    kept = size.width + (0 if low_memory else sum(origin.shape[0] for origin in projections[:-1]))
+    # Attention's gradient holds the weights of an eighth of the queries, and their gradients.
+    activations = 4 * context * (size.layers * kept + 2 * size.heads * context // 8)
+    # Each replica has the adapter, its gradient and Adam's two moments, and a share of the tokens.
+    replica = 4 * adapter + activations + 8 * context * batch_size // replicas
+    require_memory(
+        network.weight_bytes + max(1, replicas // popdist.getNumInstances()) * replica,
+        f"Training at rank {rank} on batches of {batch_size} windows of {context:,} tokens",
+    )
