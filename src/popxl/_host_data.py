@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from popxl._memory import explaining_failure, require_memory
+
 # XLA's CPU client uses a host array in place only if it starts on a cache line.
 _ALIGNMENT = 64
 _LARGE_BYTES = 2**18
@@ -28,18 +30,25 @@ def is_aligned(array: np.ndarray) -> bool:
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros that the CPU device can share instead of copying."""
     size = math.prod(shape) * dtype.itemsize
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    with explaining_failure(size, f"An array of shape {shape}"):
+        raw = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
     """A C-ordered copy that the CPU device can share instead of copying again."""
+    filled = bytes_filled_by_copy(array)
+    require_memory(filled, f"A copy of an array of shape {array.shape}")
     copy = aligned_zeros(array.shape, array.dtype)
-    # Pages that are never written take no memory, and an optimiser's state is gigabytes of zeros.
-    if not _is_large_and_zero(array):
+    if filled:
         copy[...] = array
     return copy
+
+
+def bytes_filled_by_copy(array: np.ndarray) -> int:
+    """Pages that are never written take no memory, and an optimiser's state is gigabytes of zeros."""
+    return 0 if _is_large_and_zero(array) else array.nbytes
 
 
 def _is_large_and_zero(array: np.ndarray) -> bool:

@@ -1,9 +1,11 @@
 """How much more memory this process can take, and the refusal of what needs more."""
 
+import gc
 import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from popxl.errors import poplar_runtime_error
@@ -24,7 +26,8 @@ def require_memory(size: int, what: str) -> None:
     `what` is the subject of "... needs 3.2 GB of memory". Leave out mapped files, and zeros that are never
     written. Only Linux says what is available, so elsewhere nothing is refused.
     """
-    if size >= _WORTH_ASKING:
+    if size >= _WORTH_ASKING and size > _least_room()[0]:
+        gc.collect()
         require_room(size, *_least_room(), what)
 
 
@@ -32,8 +35,17 @@ def could_ever_fit(size: int) -> bool:
     """Whether there would be room for `size` bytes if this process first freed all that it has."""
     if size < _WORTH_ASKING:
         return True
-    status = _figures(_PROC / "self/status")
-    return size <= _least_room()[0] + (status.get("RssAnon", 0) + status.get("VmSwap", 0)) * 1024
+    return size <= _least_room()[0] + _figures(_PROC / "self/status").get("VmData", 0) * 1024
+
+
+@contextmanager
+def explaining_failure(size: int, what: str) -> Iterator[None]:
+    """Give both sizes if an allocation fails, as even one of untouched zeros does under a `ulimit`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError):
+        require_memory(size, what)
+        raise
 
 
 def require_room(size: int, room: float, where: str, what: str) -> None:

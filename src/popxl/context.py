@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def get_current_context() -> Context:
-    """The settings in force, which are global to the process."""
+    """The settings in force on this thread."""
     return CONTEXT
 
 

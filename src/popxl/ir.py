@@ -17,6 +17,8 @@ from popxl.replica_grouping import ReplicaGrouping
 from popxl.streams import DeviceToHostStream, HostToDeviceStream
 
 _ir_ids = count()
+# Groupings and layouts list every replica.
+_MOST_REPLICAS = 2**20
 
 
 class Ir:
@@ -75,6 +77,8 @@ class Ir:
             raise RuntimeError("The replication factor cannot change once a Session has been made.")
         if isinstance(replicas, str) or replicas < 1:
             raise ValueError(f"The replication factor must be at least 1, not {replicas!r}.")
+        if replicas > _MOST_REPLICAS:
+            raise ValueError(f"The replication factor must be at most {_MOST_REPLICAS:,}, not {replicas:,}.")
         local, spare = divmod(int(replicas), self._instances)
         if spare:
             raise ValueError(f"{replicas} replicas cannot be shared equally by {self._instances} instances.")

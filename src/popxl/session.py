@@ -67,12 +67,13 @@ class Session:
         if ir._options.enableInplaceAmbiguityChecking:
             for graph in self._program.graphs:
                 check_unambiguous(graph)
+        footprint.free_dropped_programs(self._program)
         if self._device.type is not DeviceType.OfflineIpu:
             footprint.require_before_compiling(self._program)
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
         self._agreement = Agreement(self._program)
-        compiled = (
+        compiled: Any = (
             compile_program(self._program, self._device) if profile is None else compile_afresh(self._program)
         )
         self._state.temporary_bytes = temporary_bytes(compiled)

@@ -8,6 +8,7 @@ import numpy as np
 from popxl import dtypes
 from popxl._devices import DeviceInfo, describe_device
 from popxl._host_data import as_array
+from popxl._memory import require_memory
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 
@@ -19,6 +20,9 @@ __all__ = [
     "table_to_string",
     "to_numpy",
 ]
+
+# A run's inputs are converted here too, and checking smaller ones would slow it.
+_CHECKED_ELEMENTS = 2**26
 
 downcast_np_dtypes: dict[np.dtype, np.dtype] = {
     np.dtype(np.int64): np.dtype(np.int32),
@@ -52,6 +56,8 @@ def to_numpy(
         target = downcast_np_dtypes.get(array.dtype, array.dtype) if downcast else array.dtype
     else:
         target = dtype.as_numpy()
+    if array.size >= _CHECKED_ELEMENTS and (copy or array.dtype != target or not array.flags.c_contiguous):
+        require_memory(array.size * np.dtype(target).itemsize, f"A copy of an array of shape {array.shape}")
     if to_float8 and array.dtype != target:
         if array.dtype.kind != "f":
             raise TypeError(f"Only float16, float32 or float64 data converts to {dtype}, not {array.dtype}.")

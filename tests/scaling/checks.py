@@ -103,6 +103,20 @@ def check_state(replicas):
     np.testing.assert_array_equal(session.get_tensor_data(sharded), whole * (1 + 2 * replicas))
 
 
+def check_host_edits(replicas):
+    """A fetch undoes an edit to a grouped variable that no op modifies, though one instance alone made it."""
+    ir, mine = shared_ir(replicas)
+    numbers = np.arange(replicas, dtype=np.float32)
+    with ir.main_graph:
+        number = popxl.variable(numbers, replica_grouping=ir.replica_grouping(group_size=1))
+        result = store(number + 1)
+    with popxl.Session(ir, "ipu_model") as session:
+        if popdist.getInstanceIndex() == 0:
+            session.get_tensor_data(number)[...] = -1
+        np.testing.assert_array_equal(session.run()[result].ravel(), numbers[mine] + 1)
+        np.testing.assert_array_equal(session.get_tensor_data(number), numbers)
+
+
 def check_cache(replicas):
     """The second session loads what the first compiled, unless the program spans instances."""
     with tempfile.TemporaryDirectory() as folder:
@@ -148,6 +162,7 @@ if __name__ == "__main__":
     for count in counts:
         check_collectives(count)
     check_state(counts[0])
+    check_host_edits(counts[0])
     check_cache(counts[0])
     check_fault(counts[0])
     print(f"checked on {jax.local_device_count()} devices")

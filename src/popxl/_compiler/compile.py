@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from popxl._compiler import blame, fingerprint, in_place, limits
 from popxl._compiler.cache import CacheEntry
@@ -108,7 +108,7 @@ class _Deserialized:
         self._executable = device.client.deserialize_executable(payload, [device], None)
         self.memory_analysis = self._executable.get_compiled_memory_stats
         # `jax.device_put` takes eight times as long.
-        self._to_device = jax.jit(lambda arrays: arrays, out_shardings=SingleDeviceSharding(device))
+        self._to_device = jax.jit(lambda arrays: arrays, out_shardings=make_single_device_sharding(device))
         self._updated = len(program.updated)
 
     def __call__(self, updated: Arrays, fixed: Arrays, inputs: list[Any], run_number: Any) -> Any:

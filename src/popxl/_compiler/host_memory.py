@@ -3,7 +3,7 @@
 import os
 
 import jax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from popxl._compiler.spread import Spread
 
@@ -22,7 +22,7 @@ def holds_remote_buffers(spread: Spread) -> bool:
 def pinned(sharding: Sharding | jax.Device | None) -> Sharding:
     """The host memory that goes with some devices, or for None with the default one."""
     if not isinstance(sharding, Sharding):
-        sharding = SingleDeviceSharding(sharding or jax.device_put(0).device)
+        sharding = make_single_device_sharding(sharding or jax.device_put(0).device)
     return sharding.with_memory_kind("pinned_host")
 
 

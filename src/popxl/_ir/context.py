@@ -1,11 +1,12 @@
-"""The process-wide settings under which ops are being built."""
+"""The settings under which ops are being built."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from popxl._ir.source import Source, user_source
 
@@ -38,23 +39,54 @@ class Order(NamedTuple):
     step: int
 
 
-@dataclass
-class Context:
-    graphs: list[Graph] = field(default_factory=list)
-    ipu_id: int | None = 0
-    io_tile_set: bool = False
-    name_scopes: tuple[str, ...] = ()
-    in_sequence: Any = None
-    chains: dict[Graph, Chain] = field(default_factory=dict)
-    checks_placement: bool = True
-    source: Source | None = None
-    source_frame_offset: int = 0
+_DEFAULTS: dict[str, Any] = {
+    "ipu_id": 0,
+    "io_tile_set": False,
+    "name_scopes": (),
+    "in_sequence": None,
+    "chains": {},
+    "checks_placement": True,
+    "source": None,
+    "source_frame_offset": 0,
+}
+
+
+class Context(threading.local):
+    """Each thread has its own, so that several can build Irs at once.
+
+    A thread that has not entered another Ir is helping the main thread, and sees that one's graph and
+    settings wherever it has none of its own.
+    """
+
+    ipu_id: int | None
+    io_tile_set: bool
+    name_scopes: tuple[str, ...]
+    in_sequence: Any
+    chains: dict[Graph, Chain]
+    checks_placement: bool
+    source: Source | None
+    source_frame_offset: int
+    _of_main_thread: ClassVar[dict[str, Any]] = {"graphs": []}
+
+    def __init__(self) -> None:
+        self.graphs: list[Graph] = []
+        if threading.current_thread() is threading.main_thread():
+            vars(self).update(_DEFAULTS)
+            Context._of_main_thread = vars(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _DEFAULTS:
+            raise AttributeError(f"The context has no setting {name!r}.")
+        helped = self._of_main_thread["graphs"][:1]
+        is_helping = helped and (not self.graphs or self.graphs[0].ir is helped[0].ir)
+        return (self._of_main_thread if is_helping else _DEFAULTS)[name]
 
     @property
     def graph(self) -> Graph:
-        if not self.graphs:
+        graphs = self.graphs or self._of_main_thread["graphs"][-1:]
+        if not graphs:
             raise RuntimeError("No graph is current. Build inside a block such as `with ir.main_graph:`.")
-        return self.graphs[-1]
+        return graphs[-1]
 
     @property
     def ir(self) -> Ir:
@@ -93,12 +125,15 @@ class Context:
     @contextmanager
     def using(self, **settings: Any) -> Iterator[None]:
         """Change some settings for the length of a block."""
-        previous = {name: getattr(self, name) for name in settings}
-        vars(self).update(settings)
+        own = vars(self)
+        previous = {name: own[name] for name in settings if name in own}
+        own.update(settings)
         try:
             yield
         finally:
-            vars(self).update(previous)
+            own.update(previous)
+            for name in settings.keys() - previous.keys():
+                del own[name]
 
 
 CONTEXT = Context()

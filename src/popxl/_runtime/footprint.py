@@ -3,17 +3,27 @@
 Each figure is a lower bound, so that what is refused would not have fitted.
 """
 
+import gc
 import math
 from collections.abc import Iterable
 
 import jax
 
 from popxl._compiler.program import Program
-from popxl._host_data import _is_large_and_zero, is_aligned
+from popxl._host_data import bytes_filled_by_copy, is_aligned
 from popxl._ir.slots import ConstantData, OutputData, RemoteData, Slot
 from popxl._ir.tensor import Tensor
 from popxl._memory import could_ever_fit, readable, require_memory, require_room
 from popxl._runtime import layout
+
+# Copying this much takes about as long as a collection.
+_WORTH_COLLECTING = 2**26
+
+
+def free_dropped_programs(program: Program) -> None:
+    """An Ir refers to itself, and Python's collector counts only objects, so large ones would pile up."""
+    if sum(v._data.nbytes for v in program.variables if v._memmap_arr is None) >= _WORTH_COLLECTING:
+        gc.collect()
 
 
 def require_before_compiling(program: Program) -> None:
@@ -93,7 +103,7 @@ def _copied_bytes(program: Program, key: Tensor | ConstantData) -> int:
         if rows is None:
             total += _device_bytes(program, key)
         elif not variable._is_lent:
-            total += 0 if _is_large_and_zero(rows) else rows.nbytes
+            total += bytes_filled_by_copy(rows)
         elif not is_aligned(rows):
             total += rows.nbytes
     return total

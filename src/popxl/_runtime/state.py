@@ -14,6 +14,7 @@ from popxl._host_data import aligned_copy, aligned_zeros
 from popxl._ir.slots import ConstantData, RemoteData
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
+from popxl._memory import explaining_failure
 from popxl._runtime import footprint, instances, layout, shards
 from popxl.errors import popart_exception, poplar_runtime_error
 
@@ -27,10 +28,11 @@ LOST = (
 
 def _copied(array: np.ndarray, place: Any) -> jax.Array:
     placed = jax.device_put(array, place)
+    if jax.default_backend() != "cpu":
+        return placed.block_until_ready()
     # The CPU device shares an aligned NumPy array even with `may_alias=False`, which works only on its own.
-    if jax.default_backend() == "cpu":
-        placed = jax.device_put(placed, place, may_alias=False)
-    return placed.block_until_ready()
+    with explaining_failure(array.nbytes, f"The device's copy of an array of shape {array.shape}"):
+        return jax.device_put(placed, place, may_alias=False).block_until_ready()
 
 
 class DeviceState:
@@ -142,7 +144,7 @@ class DeviceState:
         needs[self._spread.instance] = [not variable._is_lent for variable, _ in grouped]
         if self._spread.instances > 1:
             instances.merge(needs)
-        for variable, array in itertools.compress(grouped, needs.any(axis=0)):
+        for variable, array in itertools.compress(grouped, np.any(needs, axis=0).tolist()):
             held = self._from_all_instances(variable, self._by_replica(array))
             if not variable._is_lent:
                 layout.gather(variable, held)

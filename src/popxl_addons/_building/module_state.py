@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import popxl
@@ -14,8 +15,8 @@ from popxl_addons.graph_cache import GraphCache
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories
 
-# The modules whose `build` is running, outermost first.
-_building: list[ModuleState] = []
+# The modules whose `build` is running on this thread, outermost first.
+_building: ContextVar[tuple[ModuleState, ...]] = ContextVar("building", default=())
 
 
 class CalledGraphGradients(dict[popxl.Graph, GradGraphInfo]):
@@ -23,7 +24,7 @@ class CalledGraphGradients(dict[popxl.Graph, GradGraphInfo]):
 
     def add(self, fwd: Any, grad: Any) -> None:
         """Record `grad` as the gradient of `fwd`, here and in every module that is being built."""
-        for pairs in (self, *(state.called_gradients for state in _building)):
+        for pairs in (self, *(state.called_gradients for state in _building.get())):
             pairs.update(plain_grad_infos({fwd: grad}))
 
 
@@ -58,13 +59,13 @@ class ModuleState:
     def building(self) -> Iterator[None]:
         """Run a `build` method, in this module's name scope."""
         # A `build` that calls its base class's is already in the scope.
-        is_scoped = self.name_scope and self not in _building
-        _building.append(self)
+        is_scoped = self.name_scope and self not in _building.get()
+        token = _building.set((*_building.get(), self))
         try:
             with popxl.name_scope(str(self.name_scope)) if is_scoped else nullcontext():
                 yield
         finally:
-            _building.pop()
+            _building.reset(token)
 
     def link(self, key: str, child: ModuleState) -> None:
         """Show the variables of `child`, present and future, under `key`."""
@@ -78,7 +79,7 @@ class ModuleState:
         self.factories.insert(key, child.factories)
         self.inputs.insert(key, child.inputs)
         self._children[key] = child
-        if self in _building:
+        if self in _building.get():
             self._linked_in_build.add(key)
 
     def snapshot(self, graph: popxl.Graph) -> Built:

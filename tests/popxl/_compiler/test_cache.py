@@ -91,7 +91,15 @@ def test_gradients_derived_by_jax_are_keyed_without_tracing(cache, monkeypatch):
     np.testing.assert_array_equal(pooled(), np.full_like(x, 0.25))
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[::-1]])
+def flipped(position):
+    return lambda data: data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    # The bits are in the version, the checksum and the machine code.
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[::-1], *map(flipped, (8, 45, -2000))],
+)
 def test_a_damaged_file_is_replaced(cache, capfd, damage):
     train()
     (path,) = cache.iterdir()
