@@ -330,11 +330,11 @@ def read_text(path: Path, sequence: int) -> np.ndarray:
 
 
 def train(c: Config, text: np.ndarray, steps: int, checkpoint: Path | None, every: int) -> None:
+    if checkpoint and any(checkpoint.glob("model/*.npz")) and not (checkpoint / "session_info.json").exists():
+        raise ValueError(f"{checkpoint} has weights but no session_info.json, so its step is unknown.")
     with build_session(c) as session:
         if checkpoint and (checkpoint / "session_info.json").exists():
             session.load_checkpoint(checkpoint, report_missing="error")
-        elif checkpoint and any(checkpoint.glob("model/*.npz")):
-            raise ValueError(f"{checkpoint} has weights but no session_info.json, so its step is unknown.")
         for step in range(session.session_state["steps"] + 1, steps + 1):
             loss = train_step(c, session, text)
             if popdist.getInstanceIndex() == 0:

@@ -165,6 +165,11 @@ def test_the_command_resumes_from_its_checkpoint(tmp_path, monkeypatch, capsys):
         gpt.main()
     assert [line[:6] for line in capsys.readouterr().out.splitlines()] == ["step 1", "step 2", "step 3"]
 
+    (tmp_path / "saved" / "session_info.json").unlink()
+    with pytest.raises(SystemExit):
+        gpt.main()
+    assert "has weights but no session_info.json" in capsys.readouterr().err
+
 
 def test_line_ends_split_accents_and_a_byte_order_mark_do_not_change_the_text(tmp_path):
     (tmp_path / "windows.txt").write_bytes("e\u0301én\r\ntwee\r\n".encode("utf-8-sig"))

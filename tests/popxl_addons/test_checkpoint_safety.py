@@ -216,6 +216,7 @@ class Trap:
         ("model/b.npz", lambda path: np.savez(path, b=np.full((2, 3), Trap()))),
         ("session_info.json", truncate),
         ("session_info.json", lambda path: path.write_text("[1]")),
+        ("session_info.json", lambda path: path.write_text("[" * 100_000)),
         ("dataloader.bin", truncate),
     ],
 )
@@ -226,6 +227,13 @@ def test_a_bad_file_is_named_and_nothing_changes(tmp_path, session, file, damage
     with pytest.raises(ValueError, match=file):
         session.load_checkpoint(tmp_path)
     assert generations(session) == {2}
+
+
+def test_session_info_may_be_edited_on_windows(tmp_path, session):
+    session.save_checkpoint(tmp_path / "my runs")
+    (tmp_path / "my runs" / "session_info.json").write_bytes('{\r\n"steps": 7}\r\n\r\n'.encode("utf-8-sig"))
+    session.load_checkpoint(tmp_path / "my runs")
+    assert session.session_state == {"steps": 7}
 
 
 def test_no_name_leads_outside_the_directory(tmp_path, session):

@@ -4,14 +4,18 @@ Each `expected.json` holds logits that transformers and PEFT gave for the same w
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import abele
 import popxl
 import popxl_addons as addons
+from abele.finetuning.output import STATE, claimed
+from abele.finetuning.trainer import State
 
 HERE = Path(__file__).parent
 
@@ -22,6 +26,14 @@ def test_a_quantised_model_and_its_adapter_give_the_same_logits(adapter, tmp_pat
     expected = json.loads(((adapter or HERE / "model-1") / "expected.json").read_text())
     logits = abele.load(HERE / "model-1", adapter=adapter).logits(expected["tokens"])
     np.testing.assert_allclose(logits[-1, :32], expected["logits"], atol=1e-4)
+
+
+def test_a_training_state_resumes_with_its_arrays(tmp_path):
+    expected = safetensors.numpy.load_file(HERE / "adapter-1" / STATE)
+    with claimed(shutil.copytree(HERE / "adapter-1", tmp_path / "run")) as output:
+        run = output.resume({"rank": 2, "alpha": 4}, State.from_arrays(0, expected))
+    np.testing.assert_equal(run.state.arrays(), expected)
+    assert run.state.step == len(run.losses) > 0
 
 
 def test_a_checkpoint_gives_its_values_and_its_step():

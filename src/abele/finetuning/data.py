@@ -11,6 +11,7 @@ import numpy as np
 from abele.errors import AbeleError
 from abele.finetuning.chats import Chat
 from abele.models.architecture import Architecture
+from abele.models.texts import tokens_of
 from abele.models.tokenizer import Tokenizer
 from popxl.extend import require_memory
 
@@ -66,7 +67,7 @@ def cut(
     """Windows of `context` tokens, by default as many as suit the data. Its last tenth is held out."""
     longest = architecture.window_length(context)
     if isinstance(data, str):
-        tokens = np.array(tokenizer.encode(data), np.int32)
+        tokens = tokens_of(data, tokenizer)
         shortened = max(_SHORTEST_USUAL_CONTEXT, len(tokens) // _HELD_OUT_ONE_IN)
         dataset = _cut_text(tokens, context or min(longest, shortened))
     else:

@@ -18,9 +18,9 @@ def check_room(
     kept = size.width + (0 if low_memory else sum(origin.shape[0] for origin in projections[:-1]))
     # Attention's gradient holds the weights of an eighth of the queries, and their gradients.
     activations = 4 * context * (size.layers * kept + 2 * size.heads * context // 8)
-    # Each replica has the adapter, its gradient and Adam's two moments, and a share of the tokens.
-    replica = 4 * adapter + activations + 8 * context * batch_size // replicas
+    # Each replica has a gradient and a share of the tokens. They may share the adapter and Adam's moments.
+    replica = adapter + activations + 8 * context * batch_size // replicas
     require_memory(
-        network.weight_bytes + max(1, replicas // popdist.getNumInstances()) * replica,
-        f"Training at rank {rank} on batches of {batch_size} windows of {context:,} tokens",
+        network.weight_bytes + 3 * adapter + max(1, replicas // popdist.getNumInstances()) * replica,
+        f"Training at rank {rank} with a batch size of {batch_size} and windows of {context:,} tokens",
     )

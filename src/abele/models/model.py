@@ -94,7 +94,7 @@ class Model:
         if max_tokens < 1:
             raise AbeleError(f"At least one token must be generated, not {max_tokens}.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        tokens = self._checked(self._tokenizer.encode_chat(messages), "prompt", room=1)
+        tokens = self._checked(self._tokenizer.encode_chat(messages, context=self.context), "prompt", room=1)
         max_tokens = min(max_tokens, self.context - len(tokens))
         decoder = self._decoder_for(len(tokens) + max_tokens)
         stops, text_of = self._tokenizer.stop_tokens, self._tokenizer.stream()

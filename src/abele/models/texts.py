@@ -1,4 +1,7 @@
-"""Cutting a text into the windows of tokens that judge or calibrate a model."""
+"""Tokenising a long text, and cutting it into the windows that judge or calibrate a model."""
+
+import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -6,7 +9,11 @@ from abele.errors import AbeleError
 from abele.models.architecture import Architecture
 from abele.models.tokenizer import Tokenizer
 
-_PIECE_CHARACTERS = 2**20
+_PIECE_CHARACTERS = 2**18
+# How much text on each side of a cut is taken to decide the tokens there.
+_MARGIN = 2**10
+# Scripts that have no spaces have punctuation of their own.
+_WORD_END = re.compile(r"\S(?=\s)|\w(?=[^\w\x00-\x7f])")
 
 
 def cut_windows(
@@ -16,17 +23,38 @@ def cut_windows(
     length = architecture.window_length(length)
     if most is not None and most < 1:
         raise AbeleError(f"At least one window is needed, not {most}.")
-    tokens = tokenizer.encode(text) if most is None else _first_tokens(text, tokenizer, most * length)
+    tokens = tokens_of(text, tokenizer, most and most * length)
     if len(tokens) < length:
         raise AbeleError(f"There is too little text: {len(tokens)} tokens, where one window needs {length}.")
-    architecture.check_tokens(tokens, "text")
-    return np.array(tokens[: len(tokens) // length * length], np.int32).reshape(-1, length)
+    architecture.check_tokens([tokens.max()], "text")
+    return tokens[: len(tokens) // length * length].reshape(-1, length)
 
 
-def _first_tokens(text: str, tokenizer: Tokenizer, count: int) -> list[int]:
-    """The first `count` tokens, without the time and memory of tokenising all of a long text."""
+def tokens_of(text: str, tokenizer: Tokenizer, most: int | None = None) -> np.ndarray:
+    """The int32 tokens of `text`, or its first `most`, with no special tokens."""
+    pieces, count = [], 0
+    for piece in _pieces(text, tokenizer):
+        pieces.append(np.array(piece, np.int32))
+        count += len(piece)
+        if most and count >= most:
+            break
+    return np.concatenate(pieces)[:most]
+
+
+def _pieces(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """The tokens that the whole text would give, without the memory that tokenising it at once takes.
+
+    A cut is made only where no token crosses it. A piece is tokenised after the margin before it, since
+    some tokenizers treat the start of a text differently.
+    """
+    start = repeated = 0
     end = _PIECE_CHARACTERS
-    # Twice the count keeps the cut far from the tokens that are used.
-    while len(tokens := tokenizer.encode(text[:end])) < 2 * count and end < len(text):
-        end *= 2
-    return tokens[:count]
+    while word := _WORD_END.search(text, end):
+        cut = word.end()
+        before = tokenizer.encode(text[cut - _MARGIN : cut])
+        if tokenizer.encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
+            yield tokenizer.encode(text[start:cut])[repeated:]
+            start, repeated, end = cut - _MARGIN, len(before), cut + _PIECE_CHARACTERS
+        else:
+            end = cut + _MARGIN
+    yield tokenizer.encode(text[start:])[repeated:]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -24,7 +25,8 @@ TOKENIZER_FILES = (
     "generation_config.json",
 )
 # The library keeps a record of about this size for each byte of the text that it is given.
-_MEMORY_PER_BYTE = 100
+_MEMORY_PER_BYTE = 180
+_LONGEST_TOKEN = 256
 
 Message = Mapping[str, str]
 
@@ -44,19 +46,30 @@ class Tokenizer:
         require_memory(_MEMORY_PER_BYTE * size, f"Tokenising {len(text):,} characters")
         return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
 
-    def encode_chat(self, messages: Sequence[Message], ask: bool = True) -> list[int]:
-        """The tokens of `messages`, which `ask` for a reply or not. With no template, of their text."""
+    def encode_chat(
+        self, messages: Sequence[Message], ask: bool = True, context: float = math.inf
+    ) -> list[int]:
+        """The tokens of `messages`, which `ask` for a reply or not. With no template, of their text.
+
+        A text that is plainly over `context` tokens is refused without the work of tokenising it.
+        """
         source = self._template
         if source is None:
-            return self.encode("".join(message["content"] for message in messages), special_tokens=True)
-        try:
-            text = _compiled(source).render(
-                messages=messages, add_generation_prompt=ask, **self._special_tokens
+            text = "".join(message["content"] for message in messages)
+        else:
+            try:
+                text = _compiled(source).render(
+                    messages=messages, add_generation_prompt=ask, **self._special_tokens
+                )
+            except Exception as error:
+                # A template is a program, and can fail in any way.
+                raise AbeleError(f"The chat template in {self._folder} failed: {error}") from error
+        if len(text) > _LONGEST_TOKEN * context:
+            raise AbeleError(
+                f"The prompt is too long: it has {len(text)} characters, and the model's context is "
+                f"{context} tokens."
             )
-        except Exception as error:
-            # A template is a program, and can fail in any way.
-            raise AbeleError(f"The chat template in {self._folder} failed: {error}") from error
-        return self.encode(text)
+        return self.encode(text, special_tokens=source is None)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without the special ones."""
