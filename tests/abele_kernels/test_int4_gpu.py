@@ -1,5 +1,6 @@
 """The Pallas kernel: its values in interpret mode, and its lowering for CUDA. Neither needs a GPU."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -7,26 +8,37 @@ import jax
 import numpy as np
 import pytest
 from jax import P
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from abele_kernels import _int4_gpu, int4_matmul, kernel_name
 from tests.abele_kernels import int4_reference as reference
 from tests.abele_kernels.int4_reference import assert_is_product, random_weights, random_x
 
 TRITON_CALL = "xla.gpu.triton"
+GPU = {"device_kind": "NVIDIA H100", "num_cores": None, "platform": "gpu"}
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 
 def interpreted(transposed):
     return jax.jit(functools.partial(_int4_gpu.matmul, transposed=transposed, interpret=True))
 
 
+def one_gpu():
+    # Its fields differ between releases of JAX.
+    device = AbstractDevice(*(GPU[field.name] for field in dataclasses.fields(AbstractDevice)))
+    return AbstractMesh((1,), ("replicas",), (AxisType.Auto,), abstract_device=device)
+
+
 def cuda_text(function, *operands):
-    return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+    with jax.sharding.use_abstract_mesh(one_gpu()):
+        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     def install(compute_capability="9.0"):
-        device = SimpleNamespace(device_kind="NVIDIA H100", compute_capability=compute_capability)
+        device = SimpleNamespace(device_kind=GPU["device_kind"], compute_capability=compute_capability)
         monkeypatch.setattr(jax, "local_devices", lambda backend=None: [device])
 
     monkeypatch.delenv("ABELE_KERNEL", raising=False)
@@ -72,7 +84,7 @@ def test_lowers_to_triton_under_vmap_and_shard_map(pretend_gpu, transposed, rows
     x = random_x(rows, weights, transposed, batch=(2,))
     product = jax.shard_map(
         jax.vmap(lambda x, weights: int4_matmul(x, *weights, transposed=transposed), (0, None)),
-        mesh=jax.sharding.Mesh(jax.devices()[:1], "replicas"),
+        mesh=one_gpu(),
         in_specs=(P("replicas"), P()),
         out_specs=P("replicas"),
     )

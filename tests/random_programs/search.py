@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import hypothesis
+import jax
 
 from popxl._compiler import compile as compiler
 from tests.random_programs import derivatives, states
@@ -18,9 +19,11 @@ REPLICAS = [1, 4, 1, 2, 1, 6, 1]
 QUICK_CODE = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
+# Later releases refuse this option.
+if jax.__version_info__ < (0, 11):
+    QUICK_CODE["xla_cpu_use_fusion_emitters"] = False
 
 
 class Check(NamedTuple):
