@@ -1,19 +1,14 @@
 """Which instances a launcher starts, and where they find each other."""
 
-import os
 import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from jax._src.clusters import OmpiCluster, SlurmCluster
-
 from abele.errors import AbeleError
+from abele.launcher.schedulers import scheduled_coordinator, scheduled_task
 
 _LOOPBACK = "127.0.0.1"
 _MOST_ON_ONE_MACHINE = 256
-# The variables with the number of tasks, this one's number, and its number on this machine.
-_SLURM = ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID")
-_OPEN_MPI = ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 @dataclass(frozen=True)
@@ -34,11 +29,13 @@ class Job:
 def plan(instances: int | None, replicas: int | None, coordinator: str | None, instance: int | None) -> Job:
     """The job that these options describe. Slurm's or Open MPI's environment supplies those left out."""
     gpu = None
-    if instance is None and (task := _scheduled_task()):
+    if instance is None and (task := scheduled_task()):
         tasks, instance, gpu = task
         if instances not in (None, tasks):
             raise AbeleError(f"--instances is {instances}, but Slurm or Open MPI started {tasks} tasks.")
-        instances, coordinator = tasks, coordinator or _scheduled_coordinator()
+        instances, coordinator = tasks, coordinator or scheduled_coordinator()
+        if coordinator is None:
+            raise AbeleError("The scheduler does not name its first host, so give --coordinator HOST:PORT.")
     if coordinator is None and instance is None:
         instances = instances or 1
         if instances > _MOST_ON_ONE_MACHINE:
@@ -66,21 +63,6 @@ def host_and_port(address: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise AbeleError(f"The coordinator must be HOST:PORT, with a port from 1 to 65535, not {address!r}.")
-
-
-def _scheduled_task() -> tuple[int, int, int] | None:
-    for names in (_OPEN_MPI, _SLURM):
-        if all(name in os.environ for name in names):
-            tasks, task, local = (int(os.environ[name]) for name in names)
-            if tasks > 1:
-                return tasks, task, local
-    return None
-
-
-def _scheduled_coordinator() -> str | None:
-    # JAX's own search also asks the metadata servers of clouds.
-    present = (cluster for cluster in (OmpiCluster, SlurmCluster) if cluster.is_env_present())
-    return next((cluster.get_coordinator_address(None, None) for cluster in present), None)
 
 
 def _free_loopback_address() -> str:

@@ -42,8 +42,30 @@ def test_slurm(monkeypatch):
 def test_open_mpi(monkeypatch):
     set_all(monkeypatch, OPEN_MPI)
     assert plan(None, None, "first:99", None) == Job(2, 2, "first:99", {1: 0})
-    monkeypatch.setenv("OMPI_MCA_orte_hnp_uri", "8192.0;tcp://192.0.2.7,192.0.2.8:5000")
-    assert plan(None, None, None, None).coordinator.startswith("192.0.2.7:")
+    with pytest.raises(AbeleError, match="does not name its first host"):
+        plan(None, None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a", "a"), ("a,b[1-2]", "a"), ("n[7]", "n7"), ("n[03,07-09],b", "n03"), ("r[1-2]n[5-8]-ib", "r1n5-ib")],
+)
+def test_slurm_meets_at_its_first_node(monkeypatch, nodes, first):
+    set_all(monkeypatch, SLURM | {"SLURM_STEP_NODELIST": nodes})
+    assert plan(None, None, None, None).coordinator == f"{first}:61441"
+
+
+@pytest.mark.parametrize(
+    ("addresses", "first"),
+    [
+        ("tcp://192.0.2.7", "192.0.2.7"),
+        ("tcp://192.0.2.7,192.0.2.8", "192.0.2.7"),
+        ("tcp6://[2001:db8::7,2001:db8::8]", "[2001:db8::7]"),
+    ],
+)
+def test_open_mpi_meets_where_mpirun_is(monkeypatch, addresses, first):
+    set_all(monkeypatch, OPEN_MPI | {"OMPI_MCA_orte_hnp_uri": f"8192.0;{addresses}:5000"})
+    assert plan(None, None, None, None).coordinator == f"{first}:61442"
 
 
 @pytest.mark.parametrize(
