@@ -20,7 +20,7 @@ from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._logging import log
 from popxl._profile import Profiled
-from popxl._runtime import footprint, interrupts, layout
+from popxl._runtime import footprint, garbage, interrupts, layout
 from popxl._runtime.agreement import Agreement
 from popxl._runtime.host_io import HostIo
 from popxl._runtime.state import LOST, DeviceState
@@ -67,7 +67,7 @@ class Session:
         if ir._options.enableInplaceAmbiguityChecking:
             for graph in self._program.graphs:
                 check_unambiguous(graph)
-        footprint.free_dropped_programs(self._program)
+        garbage.collect_if_due(self._program)
         if self._device.type is not DeviceType.OfflineIpu:
             footprint.require_before_compiling(self._program)
         self._io = HostIo(self._program)

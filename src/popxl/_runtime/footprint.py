@@ -3,7 +3,6 @@
 Each figure is a lower bound, so that what is refused would not have fitted.
 """
 
-import gc
 import math
 from collections.abc import Iterable
 
@@ -15,15 +14,6 @@ from popxl._ir.slots import ConstantData, OutputData, RemoteData, Slot
 from popxl._ir.tensor import Tensor
 from popxl._memory import could_ever_fit, readable, require_memory, require_room
 from popxl._runtime import layout
-
-# Copying this much takes about as long as a collection.
-_WORTH_COLLECTING = 2**26
-
-
-def free_dropped_programs(program: Program) -> None:
-    """An Ir refers to itself, and Python's collector counts only objects, so large ones would pile up."""
-    if sum(v._data.nbytes for v in program.variables if v._memmap_arr is None) >= _WORTH_COLLECTING:
-        gc.collect()
 
 
 def require_before_compiling(program: Program) -> None:

@@ -25,18 +25,20 @@ from popxl.ops.shapes import RESHAPE, transpose
 __all__ = ["argmax", "argmin", "histogram", "median", "topk"]
 
 
-def _position(t: Tensor, axis: int, keepdims: bool) -> TensorSpec:
-    return TensorSpec(reduced_shape(t.shape, (axis,), keepdims), dtypes.int32)
-
-
-def _with_positions(shape: Shape, t: Tensor) -> list[TensorSpec]:
+def _with_positions(shape: Shape, t: Tensor, axes: Shape) -> list[TensorSpec]:
+    if (count := math.prod(t.shape[axis] for axis in axes)) >= 2**31:
+        raise popart_exception(f"Positions are int32, so {count:,} elements are too many to rank together.")
     return [TensorSpec(shape, t.dtype), TensorSpec(shape, dtypes.int32)]
+
+
+def _position(t: Tensor, axis: int, keepdims: bool) -> TensorSpec:
+    return _with_positions(reduced_shape(t.shape, (axis,), keepdims), t, (axis,))[1]
 
 
 def _top(t: Tensor, k: int, axis: int, largest: bool) -> list[TensorSpec]:
     if not 0 <= k <= t.shape[axis]:
         raise popart_exception(f"Cannot take the top {k} of the {t.shape[axis]} elements on axis {axis}.")
-    return _with_positions(with_extent(t.shape, axis, k), t)
+    return _with_positions(with_extent(t.shape, axis, k), t, (axis,))
 
 
 def _topk(x: jax.Array, k: int, axis: int, largest: bool) -> list[jax.Array]:
@@ -95,7 +97,7 @@ ARGMIN = Primitive("ArgMin", _position, jnp.argmin, numeric=True)
 TOPK = Primitive("TopK", _top, _topk, grad=_topk_grad, widen=True)
 MEDIAN = Primitive(
     "ReduceMedian",
-    lambda t, axis, keepdims: _with_positions(reduced_shape(t.shape, axis, keepdims), t),
+    lambda t, axis, keepdims: _with_positions(reduced_shape(t.shape, axis, keepdims), t, axis),
     _median,
     grad=_median_grad,
     numeric=True,

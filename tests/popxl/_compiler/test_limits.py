@@ -22,6 +22,15 @@ def test_the_most_axes_stream_on_several_replicas_and_transfers(ir):
     assert run(ir)[0][sink].shape == (2, 2) + (1,) * 62
 
 
+@pytest.mark.parametrize(
+    "rank", [ops.argmax, ops.argmin, ops.median, lambda x: ops.topk(x, 1, 0, True, True)]
+)
+def test_positions_that_int32_cannot_hold(ir, rank):
+    rank(ops.init((2**31 - 1,), popxl.float32))
+    with pytest.raises(popart_exception, match="Positions are int32"):
+        rank(ops.init((2**31 + 1,), popxl.float32))
+
+
 def test_replicas():
     with pytest.raises(ValueError, match="at most 1,048,576"):
         popxl.Ir(10**9)
