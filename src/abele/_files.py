@@ -68,7 +68,7 @@ def check_version(path: Path, found: object, known: object) -> None:
     """Require that a file in one of Abele's formats has the version that this release reads."""
     if found != known:
         raise AbeleError(
-            f"{path} has format version {found}, and this Abele reads version {known}. Upgrade Abele."
+            f"{path} has format version {found!r}, and this Abele reads version {known!r}. Upgrade Abele."
         )
 
 

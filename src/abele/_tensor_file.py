@@ -33,6 +33,7 @@ _LONGEST_HEADER = 10**8
 _METADATA = "__metadata__"
 _CHECKSUM = "abele_crc32"
 _CHECKED_AT_ONCE = 2**18
+_CHECKING_THREADS = 4
 _DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
@@ -78,7 +79,7 @@ class TensorFile:
         """Require that the tensors match the checksum, if there is one. None of them stays in memory."""
         if _CHECKSUM not in self.metadata:
             return
-        with ThreadPoolExecutor() as threads:
+        with ThreadPoolExecutor(_CHECKING_THREADS) as threads:
             found = _checksum(dict(zip(self.names, threads.map(self._crc, self.names), strict=True)))
         if found != self.metadata[_CHECKSUM]:
             raise AbeleError(

@@ -31,7 +31,9 @@ def never_compile(stage, done):
 
 
 @pytest.mark.parametrize("quantize", [True, False])
-@pytest.mark.parametrize("key", ["num_hidden_layers", "vocab_size", "intermediate_size", "hidden_size"])
+@pytest.mark.parametrize(
+    "key", ["num_hidden_layers", "vocab_size", "intermediate_size", "hidden_size", "head_dim"]
+)
 def test_an_absurd_configuration(folder, key, quantize):
     edit_json(folder / "config.json", **{key: 10**9})
     with pytest.raises(abele.AbeleError, match=SIZES) as refusal:

@@ -217,6 +217,7 @@ class Trap:
         ("session_info.json", truncate),
         ("session_info.json", lambda path: path.write_text("[1]")),
         ("session_info.json", lambda path: path.write_text("[" * 100_000)),
+        ("session_info.json", lambda path: path.write_text('{"steps": "3"}')),
         ("dataloader.bin", truncate),
     ],
 )

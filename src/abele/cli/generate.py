@@ -38,7 +38,7 @@ def generate(
     Sampler(temperature, top_p, seed)
     replicas = replicas_for_command(replicas)
     if prompt == "-" or (prompt is None and not from_first(sys.stdin.isatty)):
-        prompt = from_first(read_standard_input).removesuffix("\n")
+        prompt = from_first(read_standard_input).rstrip("\n")
     if prompt is not None and not prompt.strip():
         raise abele.AbeleError("The prompt is empty.")
 

@@ -29,6 +29,9 @@ def architecture_of(config: Config, bits: int = 0) -> Architecture:
         raise AbeleError(f"{config.source} is of type {kind!r}, which is not supported: only {supported}.")
     if "quantization_config" in config:
         raise AbeleError(f"{config.source} is already quantised another way. Use the model's float version.")
+    # This cannot wait, since a rotary architecture starts by making a table as long as a head.
+    width = config.get("hidden_size", int, 1)
+    require_memory(4 * width * config.get("head_dim", int, width), f"One matrix of {config.source}")
     architecture = _ARCHITECTURES[kind](config)
     is_too_deep = architecture.layers > _MOST_LAYERS
     if bits := bits or 4 * is_too_deep:

@@ -53,23 +53,25 @@ class Tokenizer:
 
         A text that is plainly over `context` tokens is refused without the work of tokenising it.
         """
-        source = self._template
-        if source is None:
+        if self._template is None:
             text = "".join(message["content"] for message in messages)
         else:
-            try:
-                text = _compiled(source).render(
-                    messages=messages, add_generation_prompt=ask, **self._special_tokens
-                )
-            except Exception as error:
-                # A template is a program, and can fail in any way.
-                raise AbeleError(f"The chat template in {self._folder} failed: {error}") from error
+            text = self._render(
+                self._template, messages=messages, add_generation_prompt=ask, **self._special_tokens
+            )
         if len(text) > _LONGEST_TOKEN * context:
             raise AbeleError(
                 f"The prompt is too long: it has {len(text)} characters, and the model's context is "
                 f"{context} tokens."
             )
-        return self.encode(text, special_tokens=source is None)
+        return self.encode(text, special_tokens=self._template is None)
+
+    def _render(self, template: str, /, **values: object) -> str:
+        try:
+            return _compiled(template).render(values)
+        except Exception as error:
+            # A template is a program, and can fail in any way.
+            raise AbeleError(f"The chat template in {self._folder} failed: {error}") from error
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without the special ones."""

@@ -37,7 +37,8 @@ def check_copies(folder: Path) -> None:
         found = _crcs(path for path in folder.iterdir() if path.name not in FILES and path.name[0] != ".")
     except OSError as error:
         raise AbeleError(f"Cannot read {folder}: {error}.") from error
-    if found != read_json(folder / MANIFEST).get("copies"):
+    # The first release recorded none.
+    if found != read_json(folder / MANIFEST).get("copies", found):
         raise AbeleError(f"The files in {folder} are not those that were saved.")
 
 

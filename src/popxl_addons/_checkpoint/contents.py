@@ -100,6 +100,8 @@ def read_session_info(path: Path) -> dict[str, Any]:
         info = json.loads(path.read_bytes())
         if not isinstance(info, dict):
             raise ValueError("it does not hold a JSON object")
+        if not isinstance(info.get("steps", 0), int | float):
+            raise ValueError(f"its steps are {info['steps']!r}, not a number")
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be loaded: {error}. No variable was changed.") from error
     return info

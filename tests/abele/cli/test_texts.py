@@ -31,7 +31,7 @@ def test_quantize_then_evaluate_beside_the_original(run, folder, tmp_path):
 
 def test_a_prompt_can_be_piped_in(run, folder, tmp_path, monkeypatch):
     arguments = ("--model", folder, "--max-tokens", 6, "--temperature", 0)
-    (tmp_path / "prompt").write_bytes(b"One\r\nTwo\r\n")
+    (tmp_path / "prompt").write_bytes("One\r\nTwo\r\n\r\n".encode("utf-8-sig"))
     with (tmp_path / "prompt").open() as piped:
         monkeypatch.setattr(sys, "stdin", piped)
         assert run("generate", *arguments)[1] == run("generate", "One\nTwo", *arguments)[1]

@@ -117,7 +117,7 @@ def test_a_resume_with_anything_changed_is_refused(home, train, finished, tmp_pa
         ("adapter_config.json", b"{}", "already holds something"),
         (STATE, b"Mine", "is not a safetensors file"),
         (STATE, safetensors.numpy.save({}), "is not the state of a run"),
-        (STATE, safetensors.numpy.save({}, {"format": "abele-training", "version": "2"}), "version 2"),
+        (STATE, safetensors.numpy.save({}, {"format": "abele-training", "version": "2"}), "version '2'"),
         (STATE, safetensors.numpy.save({}, {"format": "abele-training", "version": "1"}), "be understood"),
     ],
     ids=range(6),
