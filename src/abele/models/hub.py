@@ -19,7 +19,7 @@ from abele.models.tokenizer import TOKENIZER_FILES
 from abele.quantization import saved
 
 
-def download(name: str, bits: int) -> Path:
+def download(name: str, bits: int = 0) -> Path:
     """A folder with the model of this name. What `architecture_of` refuses has no weights fetched."""
     try:
         if not isinstance(try_to_load_from_cache(name, "config.json"), str):
