@@ -6,8 +6,14 @@ from typing import BinaryIO
 
 # An unfinished line, such as a prompt or a reply that is being generated, is shown after this long.
 _PATIENCE_SECONDS = 0.3
-# gloo prints this whenever a group of devices first talks, and cannot be told not to.
-_GLOO_GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\.[^\n]*\n")
+# gloo prints this whenever a group of devices first talks, and cannot be told not to. It comes in pieces,
+# which the threads of two devices may interleave.
+_GLOO = b"[Gloo] Rank "
+_GLOO_GREETING = re.compile(
+    rb"(?:\[Gloo\] Rank |^)(?:\d|\[Gloo\] Rank | is connected to | peer ranks\. )*"
+    rb"Expected number of connected peer ranks.*\n",
+    re.MULTILINE,
+)
 
 
 class LabelledStream:
@@ -30,15 +36,17 @@ class LabelledStream:
             self._unfinished[instance] = held, since
 
     def show_unfinished(self, patience: float = _PATIENCE_SECONDS) -> None:
-        """Write what has waited for its newline for `patience` seconds."""
+        """Write what has waited for its newline for `patience` seconds, unless it is gloo's."""
         for instance, (held, since) in list(self._unfinished.items()):
-            if time.monotonic() - since >= patience:
+            if time.monotonic() - since >= patience and not held.startswith(_GLOO):
                 del self._unfinished[instance]
                 self._write(instance, bytes(held))
 
     def finish(self) -> None:
         """Write all that is left, and end the line."""
-        self.show_unfinished(0)
+        for instance, (held, _) in self._unfinished.items():
+            self._write(instance, bytes(held))
+        self._unfinished.clear()
         self._destination.write(b"" if self._last_line_is_of is None else b"\n")
         self._destination.flush()
 

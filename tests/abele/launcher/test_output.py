@@ -15,3 +15,15 @@ def test_lines_stay_whole_and_unfinished_ones_are_shown():
     stream.take(0, b"\xff")
     stream.finish()
     assert written.getvalue().endswith(b"line\n[1] b\n[0] > \xff\n")
+
+
+def test_gloos_greeting_is_dropped_however_it_arrives():
+    end = b" peer ranks. Expected number of connected peer ranks is : 3\n"
+    slow = [b"[Gloo] Rank 1 is connected to 3", end]
+    interleaved = [b"[Gloo] Rank [Gloo] Rank 2 is connected to 3" + end + b"3 is connected to 3" + end]
+    written = io.BytesIO()
+    stream = LabelledStream(written)
+    for data in [*slow, *interleaved, b"3 is connected to 4\n"]:
+        stream.take(0, data)
+        stream.show_unfinished(0)
+    assert written.getvalue() == b"[0] 3 is connected to 4\n"
