@@ -20,7 +20,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", jax: jax==0.10.0 }
+          - { python: "3.11", jax: jax==0.10.2 }
           - { python: "3.13", jax: jax }
     runs-on: ubuntu-24.04
     timeout-minutes: 60
