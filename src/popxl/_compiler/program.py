@@ -1,6 +1,8 @@
 """A whole run as one JAX function: state and inputs in, state and outputs out."""
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -120,7 +122,9 @@ class Program:
         places = [updated.sharding for updated in arguments[0]], None, None
         jitted = jax.jit(function, out_shardings=places, donate_argnums=0, keep_unused=True)
         with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
-            return jitted.lower(*arguments, run_number)
+            lowered = jitted.lower(*arguments, run_number)
+        _let_jax_forget_traces()
+        return lowered
 
     def _run_one_device(
         self, run_lanes: Callable[..., Any], *arguments: Any
@@ -165,3 +169,12 @@ class Program:
             # The extra entry gives the host something to wait for, even in a program with no streams.
             jnp.stack([*(state[counter] for counter in self.counters), jnp.int32(0)]),
         )
+
+
+def _let_jax_forget_traces() -> None:
+    """With `keep_unused`, a weak cache in JAX 0.12 holds its own keys, and so every program's executable.
+
+    The public `jax.clear_caches` would also make the user's own functions compile again.
+    """
+    with contextlib.suppress(KeyError, AttributeError):
+        sys.modules["jax._src.interpreters.pxla"]._dce_jaxpr.cache_clear()
