@@ -78,10 +78,11 @@ void multiply_by_slices(const Product& product, const Routines& routines, const 
   const auto result_of = [&](int64_t slice) {
     return slice == 0 ? product.y : scratch.as<float>() + (slice - 1) * outputs;
   };
+  const auto routine = product.rows == 1 ? routines.streamed : routines.untransposed;
   workers.for_each(slices.count() * columns.count(), [&](int64_t task) {
     Product part = product;
     part.y = result_of(task / columns.count());
-    routines.untransposed(part, slices[task / columns.count()], columns[task % columns.count()]);
+    routine(part, slices[task / columns.count()], columns[task % columns.count()]);
   });
   for (int64_t slice = 1; slice < slices.count(); ++slice) {
     std::transform(product.y, product.y + outputs, result_of(slice), product.y, std::plus());

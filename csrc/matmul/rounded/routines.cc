@@ -1,5 +1,6 @@
 #include "matmul/rounded/blocked.h"
 #include "matmul/rounded/dot.h"
+#include "matmul/rounded/streamed.h"
 #include "matmul/rounded/untransposed.h"
 #include "simd/target.h"
 
@@ -12,7 +13,7 @@ const Routines& compiled_routines<Routines, Target::kIsa>() {
   static constexpr Routines routines = {
       Target::kLanes,       Dot<Target>::rounded_bytes,     Dot<Target>::round,
       Dot<Target>::run,     Blocked<Target>::rounded_bytes, Blocked<Target>::round,
-      Blocked<Target>::run, Untransposed<Target>::run};
+      Blocked<Target>::run, Streamed<Target>::run, Untransposed<Target>::run};
   return routines;
 }
 

@@ -33,7 +33,9 @@ struct Routines {
   void (*round_rows)(const Product&, int64_t row, char* rounded);
   void (*blocked)(const Product&, const char* rounded, Range columns);
 
-  // Sums over `depth` only, which starts at a multiple of kBandRows. `columns` are whole groups.
+  // Untransposed, for one row and for several. These sum over `depth` only, which starts at a multiple of
+  // kBandRows. `columns` are whole groups.
+  void (*streamed)(const Product&, Range depth, Range columns);
   void (*untransposed)(const Product&, Range depth, Range columns);
 };
 
