@@ -6,22 +6,19 @@
 
 namespace abele {
 
-// Uninitialised memory for the length of one call, aligned for any vector.
+// Uninitialised memory for the length of one call, aligned for any vector. It is aligned here, because
+// glibc often cannot reuse a block that it aligned itself for the next request of that size.
 class Scratch {
  public:
-  explicit Scratch(int64_t bytes) : lines_(new Line[divide_up(bytes, kCacheLine)]) {}
+  explicit Scratch(int64_t bytes) : bytes_(new char[bytes + kCacheLine - 1]) {}
 
   template <class T>
   T* as() const {
-    return reinterpret_cast<T*>(lines_.get());
+    return reinterpret_cast<T*>(bytes_.get() + -reinterpret_cast<uintptr_t>(bytes_.get()) % kCacheLine);
   }
 
  private:
-  struct alignas(kCacheLine) Line {
-    char bytes[kCacheLine];
-  };
-
-  std::unique_ptr<Line[]> lines_;
+  std::unique_ptr<char[]> bytes_;
 };
 
 }  // namespace abele

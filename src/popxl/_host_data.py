@@ -1,7 +1,9 @@
 """Plain helpers for arrays on the host."""
 
 import math
+import mmap
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from popxl._memory import explaining_failure, require_memory
 # XLA's CPU client uses a host array in place only if it starts on a cache line.
 _ALIGNMENT = 64
 _LARGE_BYTES = 2**18
+_MAPPED_BYTES = 2**20
 
 
 def as_array(data: Any) -> np.ndarray:
@@ -31,9 +34,21 @@ def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros that the CPU device can share instead of copying."""
     size = math.prod(shape) * dtype.itemsize
     with explaining_failure(size, f"An array of shape {shape}"):
-        raw = np.zeros(size + _ALIGNMENT, np.uint8)
+        raw = _fresh_pages(size) if size >= _MAPPED_BYTES else np.zeros(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _fresh_pages(size: int) -> np.ndarray:
+    """Zeros that take no memory until they are written. The allocator would write to recycled ones."""
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"{size:,} bytes cannot be allocated.") from error
+    # This is only advice, which not every system takes.
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """How much more memory this process can take, and the refusal of what needs more."""
 
+import ctypes
 import gc
 import math
 import os
@@ -14,6 +15,7 @@ _SWITCH = "ABELE_MEMORY_CHECK"
 # Asking the system takes as long as filling a megabyte.
 _WORTH_ASKING = 2**24
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class OutOfMemory(poplar_runtime_error, MemoryError):
@@ -55,6 +57,12 @@ def require_room(size: int, room: float, where: str, what: str) -> None:
             f"{what} needs {readable(size)} of memory, but {readable(max(room, 0))} is available {where}. "
             f"To try anyway, set {_SWITCH}=0."
         )
+
+
+def return_freed_memory() -> None:
+    """Otherwise glibc keeps what has been freed, and large arrays come on top of it."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
 
 
 def readable(size: float) -> str:

@@ -1,6 +1,5 @@
 """Turning modules into attached sessions."""
 
-import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,11 +20,7 @@ def attached_session(ir: popxl.Ir, int8_activations: bool = False) -> popxl.Sess
     """`ir` compiled, or read from the cache of programs, and ready to run."""
     options = ir._pb_ir.getSessionOptions()
     options.enableEngineCaching, options.cachePath = True, str(cache_folder() / "programs")
-    session = popxl.Session(ir, "ipu_hw", False, int8_activations=int8_activations)
-    # Otherwise glibc keeps what the compiler has freed, and the run's memory comes on top of it.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-    return session.__enter__()
+    return popxl.Session(ir, "ipu_hw", False, int8_activations=int8_activations).__enter__()
 
 
 def run_alike(

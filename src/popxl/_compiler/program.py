@@ -12,6 +12,7 @@ import numpy as np
 
 from popxl._compiler import host_memory, limits
 from popxl._compiler.finite import CheckedEffects
+from popxl._compiler.in_place import settled
 from popxl._compiler.replicas import LANE_AXIS, Replicas
 from popxl._compiler.scope import Scope
 from popxl._compiler.spread import Spread, partition
@@ -138,10 +139,11 @@ class Program:
     ) -> tuple[Arrays, Arrays, jax.Array]:
         """A `vmap` over one lane would turn a slice at a replica's own index into a gather or a scatter."""
         fixed = [x if key in self.shared else x[0] for key, x in zip(self.fixed, fixed, strict=True)]
+        # XLA would fuse these reshapes into the updates, which it then cannot do in place.
         updated, outputs, counts = self._run_one_replica(
-            [x[0] for x in updated], fixed, [x[:, 0] for x in inputs], run_number
+            [settled(x[0]) for x in updated], fixed, [x[:, 0] for x in inputs], run_number
         )
-        return [x[None] for x in updated], [x[:, None] for x in outputs], counts[None]
+        return [settled(x)[None] for x in updated], [x[:, None] for x in outputs], counts[None]
 
     def _run_one_replica(
         self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: jax.Array | None

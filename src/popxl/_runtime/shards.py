@@ -16,10 +16,12 @@ def parts_of(spread: Spread, array: jax.Array) -> list[np.ndarray]:
 
 def from_stream(spread: Spread, data: np.ndarray) -> jax.Array:
     """The argument for a stream's `data` of shape `(transfers, local replicas, ...)`."""
-    parts = [
-        jax.device_put(data[:, [replica - spread.local.start for replica in replicas]], device)
-        for device, replicas in spread.local_lanes.items()
-    ]
+    parts = []
+    for device, replicas in spread.local_lanes.items():
+        lanes = [replica - spread.local.start for replica in replicas]
+        # A slice copies nothing, but cannot repeat a replica for the spare lanes.
+        has_spares = lanes[-1] - lanes[0] + 1 < len(lanes)
+        parts.append(jax.device_put(data[:, lanes if has_spares else slice(lanes[0], lanes[-1] + 1)], device))
     return spread.joined(1, parts)
 
 
