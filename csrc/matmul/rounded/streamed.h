@@ -3,13 +3,7 @@
 #pragma once
 
 #include "matmul/rounded/band.h"
-
-#ifndef PASS
-#define PASS 8
-#endif
-#ifndef AHEAD
-#define AHEAD 512
-#endif
+#include "simd/prefetcher.h"
 
 namespace abele::matmul::rounded {
 namespace {
@@ -21,10 +15,9 @@ class Streamed {
   using BandPiece = typename B::BandPiece;
   using SpanSums = typename V::Sums[B::kSpanVectors];
 
-  static constexpr int kPassRows = PASS;
-  static constexpr int kSpanBytes = kSpan / 2, kLineSpans = kCacheLine / kSpanBytes;
+  static constexpr int kPassRows = 8;
+  static constexpr int kSpanBytes = kSpan / 2;
   static constexpr int kMaxSpans = 4096 / kSpan;
-  static constexpr int64_t kAheadBytes = AHEAD;
   static_assert(kMaxSpans * kSpan >= V::kLanes * kMaxGroupSize);
 
   // Some whole groups of the columns.
@@ -91,8 +84,9 @@ class Streamed {
     for (int r = 0; r < kPassRows; ++r) {
       rows[r] = strip.codes + (row + (kWhole ? r : smaller(r, count - 1))) * strip.stride;
     }
-    const int64_t first_word = row % kBandRows / 4, bytes = strip.spans * kSpanBytes;
-    const int64_t ahead = smaller(kAheadBytes, bytes);
+    const int64_t first_word = row % kBandRows / 4;
+    Prefetcher next_pass(rows[0], kPassRows * strip.stride, strip.spans * kSpanBytes, kPassRows, strip.stride);
+    next_pass.spread_over(strip.spans);
 
     for (uint64_t group = 0, span = 0; span < uint64_t(strip.spans); ++group) {
       Bits x[kPassRows / 4];
@@ -101,19 +95,7 @@ class Streamed {
         x[i] = Bits{} + pieces[group / V::kLanes].words[first_word + i][group % V::kLanes];
       }
       for (const uint64_t end = span + strip.group_spans; span < end; ++span) {
-#ifdef LINEAR
-        for (int i = 0; i < kPassRows / 4; ++i)
-          prefetch(rows[0], kPassRows * strip.stride + LINEAR + (span * (kPassRows / 4) + i) * kCacheLine);
-        (void)ahead;
-#else
-        // Each span asks for a quarter of the rows, and past the end of one for the next pass's.
-        int64_t byte = span * kSpanBytes + ahead;
-        if (byte >= bytes) byte += kPassRows * strip.stride - bytes;
-        ABELE_UNROLL
-        for (int r = 0; r < kPassRows; r += kLineSpans) {
-          prefetch(rows[r], span % kLineSpans * strip.stride + byte);
-        }
-#endif
+        next_pass.fetch();
         SpanSums sum;
         ABELE_UNROLL
         for (int v = 0; v < B::kSpanVectors; ++v) sum[v] = sums[span][v];

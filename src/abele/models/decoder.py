@@ -1,17 +1,22 @@
-"""The program that generates, a token at a time."""
+"""The program that generates, a few tokens a run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 import popxl
 from abele.models import programs
 from abele.models.network import Network
+from abele.models.sampling import Sampler
+from abele.models.stepping import take_steps
 from popxl import Tensor, ops
 from popxl_addons import Module, NamedTensors, host_store
 
 # How many tokens of a prompt one run takes. More would be wasted on the padding of short prompts.
 _CHUNK = 64
+# A run takes as many steps as read this many bytes of weights, so that text still comes several times a second.
+_BYTES_A_RUN, _MOST_STEPS = 2**31, 16
+_NO_DRAWS = np.zeros((0, 2))
 
 
 class _Prefill(Module):
@@ -29,12 +34,14 @@ class Decoder:
     """Gives the logits that follow up to `capacity` tokens, keeping their keys and values on the device.
 
     Sessions cannot share a variable, so one program both reads prompts and takes steps. A run puts up
-    to a chunk of tokens into the cache, if it is given any, and then takes a step with one more.
+    to a chunk of tokens into the cache, if it is given any, takes a step with one more, and may go on
+    with tokens that it draws, as far as one of `stops`.
     """
 
-    def __init__(self, network: Network, capacity: int) -> None:
+    def __init__(self, network: Network, capacity: int, stops: Collection[int] = ()) -> None:
         self.capacity = capacity
         self.tokens: list[int] = []
+        self._steps = min(_MOST_STEPS, _BYTES_A_RUN // network.weight_bytes + 1)
         size = network.architecture
         # The padding of the last chunk is written too.
         shape = (size.layers, size.kv_heads, capacity + _CHUNK, size.head_width)
@@ -44,9 +51,11 @@ class Decoder:
         with ir.main_graph, popxl.in_sequence():
             weights = network.variables()
             variables = [popxl.variable(empty, name=name) for name in ("keys", "values")]
-            self._request = popxl.h2d_stream((_CHUNK + 3,), popxl.int32)
-            chunk, token, start, count = ops.split(ops.host_load(self._request), [_CHUNK, 1, 1, 1])
-            start, count = start.reshape(()), count.reshape(())
+            self._request = popxl.h2d_stream((_CHUNK + 4,), popxl.int32)
+            self._draws = popxl.h2d_stream((_MOST_STEPS + 1, 2), popxl.float32)
+            chunk, token, *numbers = ops.split(ops.host_load(self._request), [_CHUNK, 1, 1, 1, 1])
+            start, count, steps = (number.reshape(()) for number in numbers)
+            draws = ops.host_load(self._draws)
 
             _, prefill = _Prefill(network.module()).create_graph(chunk, start, *variables)
             # The work is in the then-branch: in the other, XLA would copy the whole cache.
@@ -59,13 +68,16 @@ class Decoder:
                 then_inputs_dict=prefill.bind(NamedTensors(model=weights)).args,
             )
             _, step = network.module().create_graph(token, start, *cache)
-            logits, *stepped = step.bind(weights).call(token, start + count, *cache)
+            taken, logits, *stepped = take_steps(
+                step.bind(weights), [token, start + count, *cache], steps, draws[0, 0], draws[1:], sorted(stops)
+            )
             for variable, updated in zip(variables, stepped, strict=True):
                 ops.var_updates.copy_var_update_(variable, updated)
-            self._logits = host_store(logits.reshape((-1,)))
+            self._taken, self._logits = host_store(taken), host_store(logits.reshape((-1,)))
         self._session = programs.attached_session(ir, network.int8_activations)
         # Brings the mapped weights into memory, so that no prompt is timed with that.
         self._run([0])
+        self.tokens.clear()
 
     def restart(self, tokens: Sequence[int]) -> int:
         """Forget what `tokens` does not start with, and its last token. Returns how many tokens remain."""
@@ -76,17 +88,26 @@ class Decoder:
 
     def append(self, tokens: Sequence[int]) -> np.ndarray:
         """Take one or more tokens, and give the float32 logits `(vocabulary,)` of the next."""
-        if not 0 < len(tokens) <= self.capacity - len(self.tokens):
-            raise ValueError(f"{len(tokens)} tokens cannot follow {len(self.tokens)} of {self.capacity}.")
+        self._require_room(len(tokens))
         for start in range(0, len(tokens), _CHUNK + 1):
-            part = tokens[start : start + _CHUNK + 1]
-            logits = self._run(part)
-            self.tokens += part
+            logits = self._run(tokens[start : start + _CHUNK + 1])
         return logits
 
-    def _run(self, tokens: Sequence[int]) -> np.ndarray:
-        request = np.zeros(_CHUNK + 3, np.int32)
-        count = len(tokens) - 1
-        request[:count] = tokens[:count]
-        request[_CHUNK:] = tokens[count], len(self.tokens), count
-        return programs.run_alike(self._session, self._request, request, self._logits)
+    def extend(self, token: int, sampler: Sampler, most: int) -> np.ndarray:
+        """Append `token` and some that `sampler` would draw after it, up to `most` in all."""
+        self._require_room(most)
+        return self._run([token], sampler.temperature, sampler.uniforms(min(most, self._steps) - 1))
+
+    def _require_room(self, count: int) -> None:
+        if not 0 < count <= self.capacity - len(self.tokens):
+            raise ValueError(f"{count} tokens cannot follow {len(self.tokens)} of {self.capacity}.")
+
+    def _run(self, tokens: Sequence[int], temperature: float = 0, uniforms: np.ndarray = _NO_DRAWS) -> np.ndarray:
+        request, draws = np.zeros(self._request.shape, np.int32), np.zeros(self._draws.shape, np.float32)
+        *known, last = tokens
+        request[: len(known)] = known
+        request[_CHUNK:] = last, len(self.tokens), len(known), 1 + len(uniforms)
+        draws[0], draws[1 : 1 + len(uniforms)] = temperature, uniforms
+        results = programs.run_alike(self._session, {self._request: request, self._draws: draws})
+        self.tokens += known + [token for token in results[self._taken].tolist() if token >= 0]
+        return results[self._logits]

@@ -1,7 +1,7 @@
 """A loaded language model."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -105,18 +105,12 @@ class Model:
         prompt_read = time.perf_counter()
         reply: list[int] = []
         shown = ""
-        for _ in range(max_tokens):
-            # Instances that share the model must take the same token.
-            token = from_first(partial(sample, logits)) if self._replicas > 1 else sample(logits)
+        for token in self._drawn(decoder, logits, sample, max_tokens):
             if token not in stops:
                 reply.append(token)
                 if on_text and (piece := text_of(token)):
                     shown += piece
                     on_text(piece)
-            # The last token is cached too, for the next turn of a conversation.
-            logits = decoder.append([token])
-            if token in stops:
-                break
         finished = time.perf_counter()
 
         text = self._tokenizer.decode(reply)
@@ -178,6 +172,19 @@ class Model:
             )
         return self._passes[len(tokens)](*inputs)[0]
 
+    def _drawn(self, decoder: Decoder, logits: np.ndarray, sample: Sampler, most: int) -> Iterator[int]:
+        """The tokens that follow. The last is cached too, for the next turn of a conversation."""
+        end = len(decoder.tokens) + most
+        while (known := len(decoder.tokens)) < end:
+            if self._replicas > 1:
+                # Instances that share the model must take the same token.
+                logits = decoder.append([from_first(partial(sample, logits))])
+            else:
+                logits = decoder.extend(sample(logits), sample, end - known)
+            yield from decoder.tokens[known:]
+            if decoder.tokens[-1] in self._tokenizer.stop_tokens:
+                return
+
     def _checked(self, tokens: list[int], role: str, room: int) -> list[int]:
         if not tokens:
             raise AbeleError(f"The {role} is empty.")
@@ -200,5 +207,5 @@ class Model:
             token_bytes = 4 * size.layers * size.kv_heads * size.head_width
             require_memory(capacity * token_bytes, f"A cache for {capacity:,} tokens of prompt and reply")
             self._progress("Compiling", None)
-            self._decoder = Decoder(network, capacity)
+            self._decoder = Decoder(network, capacity, self._tokenizer.stop_tokens)
         return self._decoder

@@ -1,6 +1,6 @@
 """Turning modules into attached sessions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,16 +24,14 @@ def attached_session(ir: popxl.Ir, int8_activations: bool = False) -> popxl.Sess
 
 
 def run_alike(
-    session: popxl.Session,
-    source: popxl.HostToDeviceStream,
-    data: np.ndarray,
-    result: popxl.DeviceToHostStream,
-) -> np.ndarray:
-    """The `result` of a run in which every replica is given the same `data`, and gives the same."""
+    session: popxl.Session, inputs: Mapping[popxl.HostToDeviceStream, np.ndarray]
+) -> dict[popxl.DeviceToHostStream, np.ndarray]:
+    """The results of a run in which every replica is given the same `inputs`, and gives the same."""
     replicas = session.ir.instance_replication_factor
     if replicas == 1:
-        return session.run({source: data})[result]
-    return session.run({source: np.broadcast_to(data, (replicas, *data.shape))})[result][0]
+        return session.run(inputs)
+    results = session.run({s: np.broadcast_to(data, (replicas, *data.shape)) for s, data in inputs.items()})
+    return {stream: rows[0] for stream, rows in results.items()}
 
 
 class Function:
