@@ -1,7 +1,9 @@
 """Making this process one of a job's, in JAX's distributed runtime."""
 
+import contextlib
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 from jax._src import distributed, xla_bridge
@@ -36,11 +38,23 @@ def join(launch: Launch, coordinator: str, gpu: int | None, is_across_hosts: boo
         heartbeat_timeout_seconds=SILENCE_SECONDS if is_across_hosts else _SILENCE_SECONDS_ON_ONE_MACHINE,
         coordinator_bind_address=coordinator,
     )
-    # JAX has no setting for this: it lets gloo listen wherever the machine's name resolves to.
-    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    # The thread that gloo starts takes its scheduling from this one.
+    with ThreadPoolExecutor(1, initializer=_wait_for_turns) as starter:
+        # JAX has no setting for this: it lets gloo listen wherever the machine's name resolves to.
+        client = distributed.global_state.client
+        gloo = starter.submit(_jax.make_gloo_tcp_collectives, client, hostname=address).result()
     register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo), priority=0, fail_quietly=False)
     # gloo gives up if its first use comes much later in one instance than in another.
     instances.meet(f"start with {launch.replicas} replicas")
+
+
+def _wait_for_turns() -> None:
+    """Keep this thread from taking the core of another when it wakes, where the system allows that.
+
+    gloo's thread spins while a sender has the lock, so displacing the sender wastes a whole time slice.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _own_address(host: str, port: int) -> str:

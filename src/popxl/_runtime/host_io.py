@@ -49,7 +49,7 @@ class HostIo:
         aligns = jax.default_backend() == "cpu" and max(sizes, default=0) >= LARGE_BYTES
         self._aligned = AlignedInputs() if aligns else None
         # The first run takes the long way, which checks that there is room for the inputs.
-        self._takes_arrays_as_given = False
+        self._has_taken_inputs = False
 
     def _form(self, stream: Any) -> tuple[Any, Shape, np.dtype]:
         return stream, self.host_shape(stream.shape), np.dtype(stream.dtype.as_numpy())
@@ -89,7 +89,7 @@ class HostIo:
     def to_device(self, inputs: Mapping[Any, Any], downcast: bool) -> list[Any]:
         """The arguments for the program's inputs."""
         # The usual case, in which the general checks would take as long as a small run.
-        if self._takes_arrays_as_given and len(inputs) == len(self._input_forms):
+        if self._has_taken_inputs and self._needs_no_conversion and len(inputs) == len(self._input_forms):
             arguments = []
             for stream, host_shape, dtype, shape in self._input_forms:
                 array = inputs.get(stream)
@@ -109,10 +109,12 @@ class HostIo:
         for stream, shape in self._input_shapes.items():
             array = _raw(arrays[stream], stream)
             arguments.append((array[: self._transfers] if self._transfers > 1 else array).reshape(shape))
-        if self._aligned and not self._takes_arrays_as_given:
+        if self._aligned and not self._has_taken_inputs:
             copied = (array.nbytes for array in arguments if not is_aligned(array))
             require_memory(sum(copied), "The device's copy of the inputs")
-        self._takes_arrays_as_given = self._needs_no_conversion
+        self._has_taken_inputs = True
+        if self._aligned:
+            arguments = list(map(self._aligned.of, itertools.count(), arguments))
         if self._spread.devices:
             with jax.enable_x64(True):
                 return [shards.from_stream(self._spread, array) for array in arguments]
