@@ -30,8 +30,7 @@ from popxl.streams import DeviceToHostStream, HostToDeviceStream
 from popxl.tensor import Constant, HostScalarTensor, Tensor, Variable
 
 Inputs = Mapping[HostToDeviceStream, HostScalarTensor]
-
-_AS_IT_IS = nullcontext()
+Outputs = dict[DeviceToHostStream, np.ndarray]
 
 
 class Session:
@@ -139,8 +138,7 @@ class Session:
         A stream's array has shape `(num_host_transfers, replicas, *stream.shape)`, without either of
         the first two axes if its extent is 1. `downcast_inputs` narrows 64-bit data to 32 bits.
         """
-        results, _ = self._execute(inputs, downcast_inputs)
-        return self._io.to_host(results)
+        return self._execute(inputs, downcast_inputs)[0]
 
     def run_with_outputs(
         self,
@@ -153,33 +151,32 @@ class Session:
         self._io.check_outputs(outputs or {})
         self._io.fill(outputs or {}, *self._execute(inputs, downcast_inputs))
 
-    def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[list[jax.Array], np.ndarray]:
-        self._require_attached("run")
-        program, state = self._program, self._state
-        if self._ir.replication_factor != program.spread.count:
-            raise NotImplementedError("Replicas span processes only with Ir('popdist') under `abele run`.")
-        if not state.is_loaded:
-            state.require_intact()
-            # The device was attached by hand, or by another session.
-            self._upload()
-        arguments = self._io.to_device(inputs or {}, downcast)
+    def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[Outputs, np.ndarray]:
+        """The usual path makes few calls, since each costs a twentieth of a small run."""
+        program, state, io = self._program, self._state, self._io
+        if not (self._runs and self._device.isAttached and state.is_loaded):
+            self._prepare_to_run()
+        arguments = io.to_device(inputs or {}, downcast)
         run_number = np.uint32(self._runs % 2**32) if program.counts_runs else None
-        self._agreement.require("run")
+        if program.spread.instances > 1:
+            self._agreement.require("run")
         self._runs += 1
-        self._set_stale(True)
+        if not self._host_is_stale:
+            self._set_stale(True)
         given = state.updated, state.fixed, arguments, run_number
         try:
-            with jax.enable_x64(True) if program.needs_64_bits else _AS_IT_IS:
-                if self._native_call:
-                    # Unlike a plain call, this gives Ctrl-C no chance to come before the state is stored.
-                    ((state.updated, results, counters),) = starmap(self._native_call, (given,))
-                else:
-                    with interrupts.deferred():
-                        state.updated, results, counters = self._executable(*given)
+            if self._native_call:
+                # Unlike a plain call, this gives Ctrl-C no chance to come before the state is stored.
+                ((state.updated, results, counters),) = starmap(self._native_call, (given,))
+            else:
+                with interrupts.deferred(), jax.enable_x64(True) if program.needs_64_bits else nullcontext():
+                    state.updated, results, counters = self._executable(*given)
+                if not program.needs_64_bits:
                     self._native_call = interrupts.native_call(self._executable)
-            if self._io.fixed_counts is not None:
-                counters.block_until_ready()
-                return results, self._io.fixed_counts
+            outputs = io.to_host(results)
+            # Reading any result waits for the whole run.
+            if outputs and io.fixed_counts is not None:
+                return outputs, io.fixed_counts
             counts = np.asarray(counters).reshape(program.spread.count, -1)
         # JAX raises either, by whether the failure comes before or after the call returns.
         except (RuntimeError, ValueError) as error:
@@ -194,7 +191,16 @@ class Session:
         self._io.check_counters(counts)
         if program.check_finite:
             finite.raise_if_found(program.graphs, program.counters, counts)
-        return results, counts
+        return outputs, counts
+
+    def _prepare_to_run(self) -> None:
+        self._require_attached("run")
+        if self._ir.replication_factor != self._program.spread.count:
+            raise NotImplementedError("Replicas span processes only with Ir('popdist') under `abele run`.")
+        if not self._state.is_loaded:
+            self._state.require_intact()
+            # The device was attached by hand, or by another session.
+            self._upload()
 
     def _suspects(self, error: Exception) -> str:
         if "out of memory" in str(error).lower():

@@ -42,6 +42,8 @@ class Program:
         self.replicas = ir.instance_replication_factor
         self.spread = Spread.of(ir)
         self.transfers = ir.num_host_transfers
+        # Where it can be left out, the host's arrays are passed as they are.
+        self.transfer_axis = (self.transfers,) if self.transfers > 1 or self.spread.count > 1 else ()
         self.graphs = ir.main_graph._reachable()
         limits.check(self.graphs, self.replicas)
         self.variables = ir.main_graph.variables
@@ -91,7 +93,7 @@ class Program:
         replicas = (self.spread.lanes.size,) if self.spread.count > 1 and axis is not None else ()
         match key:
             case InputData(stream):
-                shape, dtype = (self.transfers, *replicas, *stream.shape), stream.dtype
+                shape, dtype = (*self.transfer_axis, *replicas, *stream.shape), stream.dtype
             case RemoteData(buffer):
                 shape, dtype = (*replicas, buffer.entries, *buffer.tensor_shape), buffer.tensor_dtype
             case ConstantData(tensor) | (Tensor() as tensor):
@@ -148,6 +150,7 @@ class Program:
     def _run_one_replica(
         self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: jax.Array | None
     ) -> tuple[Arrays, Arrays, jax.Array]:
+        inputs = inputs if self.transfer_axis else [x[None] for x in inputs]
         given: dict[Any, Any] = dict(
             zip([*self.updated, *self.fixed, *self.inputs], updated + fixed + inputs, strict=True)
         )
@@ -167,7 +170,7 @@ class Program:
         storage = scope.run(self.ir.main_graph, given)
         return (
             [state[key] if isinstance(key, Slot) else dense(storage.read(key)) for key in self.updated],
-            [state[slot] for slot in self.outputs],
+            [state[slot] if self.transfer_axis else state[slot][0] for slot in self.outputs],
             # The extra entry gives the host something to wait for, even in a program with no streams.
             jnp.stack([*(state[counter] for counter in self.counters), jnp.int32(0)]),
         )

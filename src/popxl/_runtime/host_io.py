@@ -28,7 +28,7 @@ class HostIo:
         self._leading = tuple(extent for extent in (self._transfers, self._replicas) if extent > 1)
         self._counters, self._graphs = program.counters, program.graphs
         self._spread = program.spread
-        axes = (self._transfers, self._replicas) if self._spread.count > 1 else (self._transfers,)
+        axes = (self._transfers, self._replicas) if self._spread.count > 1 else program.transfer_axis
         self._input_shapes = {slot.stream: (*axes, *slot.stream.shape) for slot in program.inputs}
         self.inputs = self._input_shapes.keys()
         self._cursor_of = {
@@ -39,6 +39,10 @@ class HostIo:
         self._output_forms = [self._form(stream) for stream in self.outputs]
         self._needs_no_conversion = not self._spread.devices and not any(
             stream.dtype.is_float8 for stream in self.inputs
+        )
+        self._copies_results_whole = self._spread.count == 1 and all(
+            not stream.dtype.is_float8 and math.prod(shape) * dtype.itemsize < LARGE_BYTES
+            for stream, shape, dtype in self._output_forms
         )
         # Without a conditional, every run makes the same transfers, so only the first needs checking.
         self._counts_can_vary = any(len(op.graphs) > 1 for graph in self._graphs for op in graph._ops) or any(
@@ -93,9 +97,9 @@ class HostIo:
             arguments = []
             for stream, host_shape, dtype, shape in self._input_forms:
                 array = inputs.get(stream)
-                if type(array) is not np.ndarray or array.shape != host_shape or array.dtype != dtype:
+                if type(array) is not np.ndarray or array.shape != host_shape or array.dtype is not dtype:
                     break
-                arguments.append(array.reshape(shape))
+                arguments.append(array if shape == host_shape else array.reshape(shape))
             else:
                 return (
                     list(map(self._aligned.of, itertools.count(), arguments)) if self._aligned else arguments
@@ -148,25 +152,25 @@ class HostIo:
 
     def to_host(self, results: list[jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
         """New arrays of a run's results."""
+        if self._copies_results_whole:
+            return dict(zip(self.outputs, map(np.array, results)))  # noqa: B905
         arrays = {}
-        for index, (stream, shape, dtype) in enumerate(self._output_forms):
-            array = taken_over(self._local(results[index])).reshape(shape)
+        for result, (stream, shape, dtype) in zip(results, self._output_forms, strict=True):
+            local = shards.to_stream(self._spread, result) if self._spread.devices else np.asarray(result)
+            array = taken_over(local).reshape(shape)
             arrays[stream] = array if array.dtype == dtype else array.view(dtype)
         return arrays
 
     def fill(
-        self, outputs: Mapping[DeviceToHostStream, np.ndarray], results: list[jax.Array], counts: np.ndarray
+        self, outputs: Mapping[Any, np.ndarray], results: Mapping[Any, np.ndarray], counts: np.ndarray
     ) -> None:
         """Copy into `outputs` the transfers that were made, leaving the rest as they are."""
-        for (stream, cursor), result in zip(self._cursor_of.items(), results, strict=True):
+        for stream, cursor in self._cursor_of.items():
             array = _raw(outputs[stream], stream)
             array = array[: self._transfers] if self._transfers > 1 else array
             made = np.arange(self._transfers)[:, None] < counts[self._spread.local, cursor]
             made = made.reshape(self._leading + (1,) * (array.ndim - len(self._leading)))
-            np.copyto(array, self._local(result).reshape(array.shape), where=made)
-
-    def _local(self, result: jax.Array) -> np.ndarray:
-        return shards.to_stream(self._spread, result) if self._spread.devices else np.asarray(result)
+            np.copyto(array, _raw(results[stream], stream).reshape(array.shape), where=made)
 
 
 def _as_input(data: Any, stream: Any, downcast: bool) -> np.ndarray:
