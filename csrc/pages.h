@@ -9,8 +9,8 @@
 namespace abele {
 
 // XLA maps a run's temporaries afresh each time, and with small pages the faults can take a fifth of a step
-// of training. So this asks for huge ones in a large result, as NumPy does for its arrays, and around it, where
-// the results of XLA's own ops lie. It is only advice: failure changes nothing.
+// of training. So this asks for huge ones in a large result, as NumPy does for its arrays, and around it,
+// where the results of XLA's own ops lie. It is only advice: failure changes nothing.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] uintptr_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;

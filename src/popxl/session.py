@@ -72,13 +72,12 @@ class Session:
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
         self._agreement = Agreement(self._program)
-        compiled: Any = (
-            compile_program(self._program, self._device) if profile is None else compile_afresh(self._program)
-        )
-        self._state.temporary_bytes = temporary_bytes(compiled)
-        self._executable: Executable = (
-            compiled if profile is None else Profiled(compiled, self._program.graphs, profile)
-        )
+        if profile is None:
+            self._executable, self._state.temporary_bytes = compile_program(self._program, self._device)
+        else:
+            compiled = compile_afresh(self._program)
+            self._executable = Profiled(compiled, self._program.graphs, profile)
+            self._state.temporary_bytes = temporary_bytes(compiled)
         self._native_call: Executable | None = None
         ir._record_session()
 

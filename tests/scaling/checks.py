@@ -141,6 +141,17 @@ def check_cache(replicas):
             assert was_compiled == (start == 1 or popdist.getNumInstances() > 1)
 
 
+def check_updates_in_place(replicas):
+    """With a replica on each device, a step with momentum holds no second copy of its state."""
+    ir, _ = shared_ir(replicas)
+    data = np.ones((64, 64), np.float32)
+    with ir.main_graph, popxl.in_sequence():
+        weight, momentum = popxl.variable(data), popxl.variable(data)
+        ops.scaled_add_(momentum, load(())[1], a=0.9)
+        ops.scaled_add_(weight, momentum, b=-0.1)
+    assert popxl.Session(ir, "ipu_model")._state.temporary_bytes < data.nbytes
+
+
 def check_fault(replicas):
     """The last replica alone uses a stream too often, and every instance hears of it."""
     ir, _ = shared_ir(replicas)
@@ -165,4 +176,5 @@ if __name__ == "__main__":
     check_host_edits(counts[0])
     check_cache(counts[0])
     check_fault(counts[0])
+    check_updates_in_place(jax.device_count())
     print(f"checked on {jax.local_device_count()} devices")

@@ -13,7 +13,7 @@ const Routines& compiled_routines<Routines, Target::kIsa>() {
   static constexpr Routines routines = {
       Target::kLanes,       Dot<Target>::rounded_bytes,     Dot<Target>::round,
       Dot<Target>::run,     Blocked<Target>::rounded_bytes, Blocked<Target>::round,
-      Blocked<Target>::run, Streamed<Target>::run, Untransposed<Target>::run};
+      Blocked<Target>::run, Streamed<Target>::run,          Untransposed<Target>::run};
   return routines;
 }
 

@@ -66,7 +66,8 @@ class Streamed {
         for (int64_t i = 0; i < group_spans; ++i, ++span) {
           ABELE_UNROLL
           for (int v = 0; v < B::kSpanVectors; ++v) {
-            totals[span][v] += B::scaled(to_floats<V>(V::widen(sums[span][v] + start)), piece, group % V::kLanes);
+            totals[span][v] +=
+                B::scaled(to_floats<V>(V::widen(sums[span][v] + start)), piece, group % V::kLanes);
             sums[span][v] = typename V::Sums{};
           }
         }
@@ -85,7 +86,8 @@ class Streamed {
       rows[r] = strip.codes + (row + (kWhole ? r : smaller(r, count - 1))) * strip.stride;
     }
     const int64_t first_word = row % kBandRows / 4;
-    Prefetcher next_pass(rows[0], kPassRows * strip.stride, strip.spans * kSpanBytes, kPassRows, strip.stride);
+    Prefetcher next_pass(rows[0], kPassRows * strip.stride, strip.spans * kSpanBytes, kPassRows,
+                         strip.stride);
     next_pass.spread_over(strip.spans);
 
     for (uint64_t group = 0, span = 0; span < uint64_t(strip.spans); ++group) {

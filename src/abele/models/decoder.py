@@ -14,7 +14,7 @@ from popxl_addons import Module, NamedTensors, host_store
 
 # How many tokens of a prompt one run takes. More would be wasted on the padding of short prompts.
 _CHUNK = 64
-# A run takes as many steps as read this many bytes of weights, so that text still comes several times a second.
+# A run takes as many steps as read this many bytes of weights, so that text still flows.
 _BYTES_A_RUN, _MOST_STEPS = 2**31, 16
 _NO_DRAWS = np.zeros((0, 2))
 
@@ -69,7 +69,12 @@ class Decoder:
             )
             _, step = network.module().create_graph(token, start, *cache)
             taken, logits, *stepped = take_steps(
-                step.bind(weights), [token, start + count, *cache], steps, draws[0, 0], draws[1:], sorted(stops)
+                step.bind(weights),
+                [token, start + count, *cache],
+                steps,
+                draws[0, 0],
+                draws[1:],
+                sorted(stops),
             )
             for variable, updated in zip(variables, stepped, strict=True):
                 ops.var_updates.copy_var_update_(variable, updated)
@@ -102,7 +107,9 @@ class Decoder:
         if not 0 < count <= self.capacity - len(self.tokens):
             raise ValueError(f"{count} tokens cannot follow {len(self.tokens)} of {self.capacity}.")
 
-    def _run(self, tokens: Sequence[int], temperature: float = 0, uniforms: np.ndarray = _NO_DRAWS) -> np.ndarray:
+    def _run(
+        self, tokens: Sequence[int], temperature: float = 0, uniforms: np.ndarray = _NO_DRAWS
+    ) -> np.ndarray:
         request, draws = np.zeros(self._request.shape, np.int32), np.zeros(self._draws.shape, np.float32)
         *known, last = tokens
         request[: len(known)] = known

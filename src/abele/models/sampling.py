@@ -43,7 +43,7 @@ class Sampler:
         return int(likely[self._draw(weights[likely[:kept]])])
 
     def uniforms(self, most: int) -> np.ndarray:
-        """A row of `draw_on_device`'s numbers for each of up to `most` draws that it can make in our place."""
+        """A row of `draw_on_device`'s numbers for each of up to `most` draws that it may make."""
         if not self.temperature:
             return np.zeros((most, 2))
         # Cutting to top-p takes a sort, which XLA is slow at.
@@ -68,8 +68,9 @@ def draw_on_device(logits: jax.Array, temperature: jax.Array, uniforms: jax.Arra
         reached = (running > uniform * running[-1]) | (running == running.max())
         return jnp.argmax(reached & (weights > 0)).astype(jnp.int32)
 
-    peak = logits.max()
-    blocks = jnp.pad(logits - peak, (0, -len(logits) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
+    padding = 0, -len(logits) % _BLOCK
+    blocks = jnp.pad(logits - logits.max(), padding, constant_values=-jnp.inf).reshape(-1, _BLOCK)
     weights = jnp.where(blocks == 0, 1, jnp.exp(blocks / temperature))
-    block = pick(weights.sum(axis=1), uniforms[0])
-    return _BLOCK * block + pick(weights[block], uniforms[1]), jnp.isfinite(peak)
+    totals = weights.sum(axis=1)
+    block = pick(totals, uniforms[0])
+    return _BLOCK * block + pick(weights[block], uniforms[1]), jnp.isfinite(totals).all()

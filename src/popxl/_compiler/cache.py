@@ -1,7 +1,8 @@
 """A folder of compiled programs.
 
-A file is a header, then XLA's own serialisation of the executable. The header is `_MAGIC`, the
-format's version, the program's 32-byte key and a CRC-32 of the rest. The name comes from the key.
+A file is a header, the size of a run's temporaries, and XLA's own serialisation of the executable. The
+header is `_MAGIC`, the format's version, the program's 32-byte key and a CRC-32 of the rest. The name comes
+from the key, which covers Abele's code, so no release has a use for another's files.
 """
 
 import os
@@ -15,8 +16,9 @@ from typing import TypeVar
 from popxl._logging import log
 
 _MAGIC = b"AbeleXLA"
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct("<8sI32sI")
+_SIZE = struct.Struct("<Q")
 
 Loaded = TypeVar("Loaded")
 
@@ -28,8 +30,8 @@ class CacheEntry:
         self._key = key
         self._path = Path(folder) / f"{int.from_bytes(key[:8])}.popef"
 
-    def load(self, deserialize: Callable[[bytes], Loaded]) -> Loaded | None:
-        """The stored executable, under whatever name; None if there is none that loads."""
+    def load(self, deserialize: Callable[[bytes], Loaded]) -> tuple[Loaded, int] | None:
+        """The stored executable, under whatever name, and the size of its temporaries; or None."""
         keys = {path: _stored_key(path) for path in sorted(self._path.parent.glob("*.popef"))}
         if self._path in keys:
             log("INFO", f"PopEF file inferred to have hash {self._path.stem}, from its name: {self._path}")
@@ -37,7 +39,8 @@ class CacheEntry:
                 log("WARN", f"Cache file hash did not match the IR hash, so it is not used: {self._path}")
         for path in sorted((p for p in keys if keys[p] == self._key), key=lambda p: p != self._path):
             try:
-                executable = deserialize(_payload(path))
+                payload = _payload(path)
+                executable = deserialize(payload[_SIZE.size :])
             except Exception as error:
                 log(
                     "INFO",
@@ -45,11 +48,13 @@ class CacheEntry:
                 )
                 continue
             log("INFO", f"Loading serialized PopART executable from {path}")
-            return executable
+            return executable, _SIZE.unpack_from(payload)[0]
         return None
 
-    def save(self, payload: bytes) -> None:
+    def save(self, executable: bytes, temporary_bytes: int) -> None:
         """Store an executable. Another process sees either all of it or none."""
+        # XLA takes longer to work the size out again than to load the executable.
+        payload = _SIZE.pack(temporary_bytes) + executable
         partial = self._path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)

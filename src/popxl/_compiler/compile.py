@@ -20,18 +20,24 @@ from popxl.errors import popart_exception
 # Called as `Program` describes, with JAX's x64 mode set as the program needs.
 Executable = Callable[..., tuple[Arrays, Arrays, jax.Array]]
 
+_FLOAT_EXTREMUM = re.compile(r"stablehlo\.(?:maximum|minimum|clamp)\b.*f\d\d>")
+
 
 def compiler_options(lowered: jax.stages.Lowered) -> dict[str, Any]:
     """The settings that XLA needs to keep the program's meaning and its use of memory."""
     # Otherwise XLA may drop a rounding to float16 that the program asked for.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if jax.default_backend() == "cpu":
-        options |= in_place.cpu_options(lowered.as_text())
+        text = lowered.as_text()
+        options |= in_place.cpu_options(text)
+        # XLA's library for large reductions drops NaN from a maximum, even from a relu before a sum.
+        if jax.__version_info__ < (0, 12) and _FLOAT_EXTREMUM.search(text):
+            options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     return options
 
 
-def compile_program(program: Program, device: DeviceInfo) -> Executable:
-    """`program`, ready to run on its devices. A hit in the cache neither traces nor compiles."""
+def compile_program(program: Program, device: DeviceInfo) -> tuple[Executable, int]:
+    """`program`, ready to run, and its `temporary_bytes`. A hit in the cache neither traces nor compiles."""
     options = program.ir._options
     # A checked program holds the ids of its ops, which the cache's key leaves out.
     if (
@@ -41,7 +47,8 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
         or program.spread.instances > 1
         or program.on_host
     ):
-        return compile_afresh(program)
+        compiled = compile_afresh(program)
+        return compiled, temporary_bytes(compiled)
 
     lower = functools.cache(lambda: _lower(program))
     content = fingerprint.content(program, lower)
@@ -51,9 +58,10 @@ def compile_program(program: Program, device: DeviceInfo) -> Executable:
     if loaded := entry.load(functools.partial(loader, program)):
         return loaded
     compiled = _compile(program, lower())
+    size = temporary_bytes(compiled)
     if _stands_alone(lower()):
-        entry.save(compiled.runtime_executable().serialize())
-    return compiled
+        entry.save(compiled.runtime_executable().serialize(), size)
+    return compiled, size
 
 
 def compile_afresh(program: Program) -> Any:
@@ -106,7 +114,6 @@ class _Deserialized:
     def __init__(self, program: Program, payload: bytes) -> None:
         (device,) = jax.device_put(0).devices()
         self._executable = device.client.deserialize_executable(payload, [device], None)
-        self.memory_analysis = self._executable.get_compiled_memory_stats
         # `jax.device_put` takes eight times as long.
         self._to_device = jax.jit(lambda arrays: arrays, out_shardings=make_single_device_sharding(device))
         self._updated = len(program.updated)
@@ -125,7 +132,6 @@ class _DeserializedOnDevices:
         self._spread, self._updated = program.spread, len(program.updated)
         devices = list(self._spread.devices)
         self._executable = devices[0].client.deserialize_executable(payload, devices, None)
-        self.memory_analysis = self._executable.get_compiled_memory_stats
         self._axes = [0] * self._updated + [1] * len(program.outputs) + [None]
 
     def __call__(self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: Any) -> Any:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import abele
+from abele.models.sampling import Sampler
 from tests.abele.small_models import edit_json, make_model, make_tokenizer
 
 
@@ -54,6 +55,19 @@ def test_a_seed_repeats_a_reply(folder):
     assert first == again != other
 
 
+@pytest.mark.parametrize("top_p", [1, 0.8])
+def test_a_reply_is_what_the_sampler_draws_a_token_at_a_time(folder, top_p):
+    model, tokenizer, sample = abele.load(folder), make_tokenizer(), Sampler(0.9, top_p, seed=3)
+    reply = model.generate("Hi", max_tokens=40, temperature=0.9, top_p=top_p, seed=3)
+    tokens = tokenizer.apply_chat_template(said("Hi"), add_generation_prompt=True)["input_ids"]
+    decoder = model._decoder_for(100)
+    logits = decoder.append(tokens[decoder.restart(tokens) :])
+    for _ in range(reply.tokens):
+        logits = decoder.append([sample(logits)])
+    assert reply.tokens > 20
+    assert reply.text == tokenizer.decode(decoder.tokens[len(tokens) :], skip_special_tokens=True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -81,4 +95,4 @@ def test_a_step_does_not_copy_the_cache(tmp_path):
     make_model(tmp_path / "model", max_position_embeddings=8192)
     decoder = abele.load(tmp_path / "model")._decoder_for(8192)
     keys_bytes = 2 * 2 * 8192 * 16 * 2
-    assert decoder._session._executable.memory_analysis().temp_size_in_bytes < keys_bytes / 2
+    assert 0 < decoder._session._state.temporary_bytes < keys_bytes / 2

@@ -95,3 +95,19 @@ def test_each_replica_uses_its_own_indices():
     np.testing.assert_array_equal(rows[:, 0], x[[0, 1], [2, 0]])
     x[[0, 1], [2, 0]] *= -1
     np.testing.assert_array_equal([scattered, updated], [x, x])
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        ops.max,
+        ops.min,
+        lambda t: ops.sum(ops.relu(t)),
+        lambda t: ops.sum(ops.maximum(t, popxl.constant(2.0))),
+        lambda t: ops.max_pool(t, (2, 2), (2, 2)),
+    ],
+)
+def test_a_large_reduction_does_not_hide_a_nan(reduce):
+    x = np.ones((1, 4, 128, 128), np.float32)
+    x.flat[0] = np.nan
+    assert np.flatnonzero(np.isnan(evaluate(reduce, x))).tolist() == [0]

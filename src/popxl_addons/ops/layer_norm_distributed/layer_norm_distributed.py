@@ -37,8 +37,8 @@ def _row_mean(scope: Scope, group: ReplicaGrouping, x: jax.Array) -> jax.Array:
 def _standardise(scope: Scope, op: Op, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The rows with mean 0 and variance 1, and the reciprocal of each row's deviation."""
     group = op.attrs["group"]
-    peak = scope.replicas.all_reduce(jnp.abs(x).max(axis=1, keepdims=True), group, jnp.max)
-    scale = jnp.where(peak < _LARGE, 1, _SHRINK).astype(x.dtype)
+    size = scope.replicas.all_reduce(jnp.abs(x).sum(axis=1, keepdims=True), group)
+    scale = jnp.where(size < _LARGE, 1, _SHRINK).astype(x.dtype)
     centred = x * scale
     # The second pass removes the rounding error of the first, which matters when the mean dwarfs the spread.
     for _ in range(2):
