@@ -147,7 +147,7 @@ def check_updates_in_place(replicas):
     data = np.ones((64, 64), np.float32)
     with ir.main_graph, popxl.in_sequence():
         weight, momentum = popxl.variable(data), popxl.variable(data)
-        ops.scaled_add_(momentum, load(())[1], a=0.9)
+        ops.scaled_add_(momentum, load(data.shape)[1], a=0.9)
         ops.scaled_add_(weight, momentum, b=-0.1)
     assert popxl.Session(ir, "ipu_model")._state.temporary_bytes < data.nbytes
 

@@ -11,8 +11,8 @@ from popxl_addons.ops._groups import collective_group
 
 __all__ = ["layer_norm_distributed"]
 
-# Rows that reach _LARGE are multiplied by _SHRINK, which is exact, so that their squares fit float32.
-_LARGE = 2.0**48
+# Rows whose magnitudes total _LARGE are multiplied by _SHRINK, which is exact, so that their squares fit.
+_LARGE = 2.0**62
 _SHRINK = 2.0**-80
 
 
