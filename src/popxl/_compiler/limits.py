@@ -35,7 +35,8 @@ def check(graphs: list[Graph], replicas: int) -> None:
 def _fault(tensor: Tensor, replicas: int) -> str | None:
     if tensor.rank > _MOST_AXES:
         return f"has {tensor.rank} axes, and the limit is {_MOST_AXES}"
-    if min(tensor.shape, default=0) < 0:
+    # An op that makes such a result from its inputs says why when it is lowered.
+    if min(tensor.shape, default=0) < 0 and not (tensor._producer and tensor._producer.inputs):
         return "has an axis of negative length"
     if tensor.nelms * replicas > _MOST_ELEMENTS:
         return f"has {tensor.nelms * replicas:,} elements on all replicas, and the limit is 2**48"
