@@ -16,6 +16,7 @@ nav:
   - custom-ops.md
   - npu.md
   - performance.md
+  - promises.md
   - architecture.md
   - kernels.md
   - reference.md

@@ -59,14 +59,20 @@ struct Buffer {
                          static_cast<int64_t>(shape.size()), shape.data()};
 };
 
-// A flag, or else text.
 struct Attribute {
   std::string name = read_text();
-  bool is_flag = read_number();
-  std::string value = read_text();
+  XLA_FFI_AttrType kind = static_cast<XLA_FFI_AttrType>(read_number());
+  XLA_FFI_DataType type = static_cast<XLA_FFI_DataType>(read_number());
+  std::vector<char> value = read_array<char>();
   XLA_FFI_ByteSpan name_view = {name.data(), name.size()};
   XLA_FFI_ByteSpan text_view = {value.data(), value.size()};
-  XLA_FFI_Scalar flag_view = {XLA_FFI_DataType_PRED, value.data()};
+  XLA_FFI_Scalar scalar_view = {type, value.data()};
+  XLA_FFI_Array array_view = {type, value.size() / sizeof(int64_t), value.data()};
+
+  void* view() {
+    if (kind == XLA_FFI_AttrType_STRING) return &text_view;
+    return kind == XLA_FFI_AttrType_SCALAR ? static_cast<void*>(&scalar_view) : &array_view;
+  }
 };
 
 XLA_FFI_Api make_api() {
@@ -84,24 +90,29 @@ XLA_FFI_Api make_api() {
   return api;
 }
 
-// Answers with an error message, which is empty on success, and the result.
+// Answers with an error message, which is empty on success, and the results.
 void serve_call(void* library, const XLA_FFI_Api& api) {
   auto* handler = reinterpret_cast<XLA_FFI_Handler*>(dlsym(library, read_text().c_str()));
   std::deque<Buffer> operands(read_number());
-  Buffer result;
+  std::deque<Buffer> own_results(read_number());
+  std::vector<Buffer*> results;
+  for (Buffer& own : own_results) {
+    const int64_t alias = read_number();
+    results.push_back(alias < 0 ? &own : &operands[alias]);
+  }
   std::deque<Attribute> attributes(read_number());
 
   std::vector<XLA_FFI_ArgType> operand_types(operands.size(), XLA_FFI_ArgType_BUFFER);
-  std::vector<void*> operand_views, values;
+  std::vector<void*> operand_views, result_views, values;
   for (Buffer& operand : operands) operand_views.push_back(&operand.view);
-  XLA_FFI_RetType result_type = XLA_FFI_RetType_BUFFER;
-  void* result_view = &result.view;
+  std::vector<XLA_FFI_RetType> result_types(results.size(), XLA_FFI_RetType_BUFFER);
+  for (Buffer* result : results) result_views.push_back(&result->view);
   std::vector<XLA_FFI_AttrType> types;
   std::vector<XLA_FFI_ByteSpan*> names;
   for (Attribute& attribute : attributes) {
     names.push_back(&attribute.name_view);
-    types.push_back(attribute.is_flag ? XLA_FFI_AttrType_SCALAR : XLA_FFI_AttrType_STRING);
-    values.push_back(attribute.is_flag ? static_cast<void*>(&attribute.flag_view) : &attribute.text_view);
+    types.push_back(attribute.kind);
+    values.push_back(attribute.view());
   }
 
   XLA_FFI_CallFrame frame = {};
@@ -110,7 +121,8 @@ void serve_call(void* library, const XLA_FFI_Api& api) {
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
   frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, static_cast<int64_t>(operands.size()),
                 operand_types.data(), operand_views.data()};
-  frame.rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, 1, &result_type, &result_view};
+  frame.rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, static_cast<int64_t>(results.size()), result_types.data(),
+                result_views.data()};
   frame.attrs = {XLA_FFI_Attrs_STRUCT_SIZE,
                  nullptr,
                  static_cast<int64_t>(attributes.size()),
@@ -119,7 +131,7 @@ void serve_call(void* library, const XLA_FFI_Api& api) {
                  values.data()};
   const XLA_FFI_Error* error = handler(&frame);
   write_bytes(error ? error->message : "");
-  write_bytes(result.data);
+  for (const Buffer* result : results) write_bytes(result->data);
   delete error;
 }
 

@@ -13,7 +13,10 @@ import numpy as np
 from abele_kernels import _native
 
 # XLA_FFI_DataType
-TYPES = {"int8": 2, "int32": 4, "uint16": 7, "uint8": 6, "uint32": 8, "float16": 10, "float32": 11}
+TYPES = {"bool": 1, "int8": 2, "int32": 4, "int64": 5, "uint8": 6, "uint16": 7, "uint32": 8}
+TYPES |= {"float16": 10, "float32": 11}
+# XLA_FFI_AttrType
+ARRAY, SCALAR, STRING = 1, 3, 4
 
 host = subprocess.Popen(shlex.split(os.environ["KERNEL_HOST"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 lock = threading.Lock()
@@ -32,8 +35,11 @@ def buffer(array):
 
 
 def attribute(name, value):
-    is_flag = isinstance(value, bool)
-    return sized(name.encode()) + number(is_flag) + sized(bytes([value]) if is_flag else value.encode())
+    if isinstance(value, str):
+        return sized(name.encode()) + number(STRING) + number(0) + sized(value.encode())
+    array = np.asarray(value)
+    kind = number(ARRAY if array.ndim else SCALAR) + number(TYPES[array.dtype.name])
+    return sized(name.encode()) + kind + sized(array.tobytes())
 
 
 def receive():
@@ -42,28 +48,32 @@ def receive():
     return host.stdout.read(*struct.unpack("<q", size))
 
 
-def call(handler, result_type, attributes, *operands):
+def call(handler, result_types, aliases, attributes, *operands):
     operands = [np.asarray(operand) for operand in operands]
-    # `vmap` has put the same number of axes before the first operand's and the result's.
-    batch_axes = operands[0].ndim - result_type.ndim
+    types, structure = jax.tree.flatten(result_types)
+    # `vmap` has put the same number of axes before the first operand's and the first result's.
+    batch_axes = operands[0].ndim - types[0].ndim
     batch = np.broadcast_shapes(*(operand.shape[:batch_axes] for operand in operands))
-    unwritten = np.full(batch + result_type.shape, np.nan, result_type.dtype)
-    request = [sized(handler.rpartition("_")[0].encode()), number(len(operands))]
-    request += [*map(buffer, operands), buffer(unwritten), number(len(attributes))]
-    request += [attribute(*item) for item in sorted(attributes.items())]
+    unwritten = [np.full(batch + result.shape, np.nan, result.dtype) for result in types]
+    operand_of = {result: operand for operand, result in aliases.items()}
+    request = [sized(handler.rpartition("_")[0].encode()), number(len(operands)), *map(buffer, operands)]
+    request += [number(len(types)), *map(buffer, unwritten)]
+    request += [number(operand_of.get(index, -1)) for index in range(len(types))]
+    request += [number(len(attributes)), *(attribute(*item) for item in sorted(attributes.items()))]
     with lock:
         host.stdin.write(b"".join(request))
         host.stdin.flush()
-        error, result = receive(), receive()
+        error = receive()
+        results = [np.frombuffer(receive(), like.dtype).reshape(like.shape) for like in unwritten]
     if error:
         raise ValueError(error.decode())
-    return np.frombuffer(result, unwritten.dtype).reshape(unwritten.shape)
+    return structure.unflatten(results)
 
 
-def ffi_call(handler, result_type, vmap_method=None):
+def ffi_call(handler, result_types, vmap_method=None, input_output_aliases=None):
     def send(*operands, **attributes):
-        callback = functools.partial(call, handler, result_type, attributes)
-        return jax.pure_callback(callback, result_type, *operands, vmap_method=vmap_method)
+        callback = functools.partial(call, handler, result_types, input_output_aliases or {}, attributes)
+        return jax.pure_callback(callback, result_types, *operands, vmap_method=vmap_method)
 
     return send
 
