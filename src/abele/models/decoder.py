@@ -56,6 +56,7 @@ class Decoder:
             chunk, token, *numbers = ops.split(ops.host_load(self._request), [_CHUNK, 1, 1, 1, 1])
             start, count, steps = (number.reshape(()) for number in numbers)
             draws = ops.host_load(self._draws)
+            temperature, uniforms = draws[0, 0], draws[1:]
 
             _, prefill = _Prefill(network.module()).create_graph(chunk, start, *variables)
             # The work is in the then-branch: in the other, XLA would copy the whole cache.
@@ -68,13 +69,9 @@ class Decoder:
                 then_inputs_dict=prefill.bind(NamedTensors(model=weights)).args,
             )
             _, step = network.module().create_graph(token, start, *cache)
+            inputs, stops = [token, start + count, *cache], [t for t in stops if 0 <= t < size.vocabulary]
             taken, logits, *stepped = take_steps(
-                step.bind(weights),
-                [token, start + count, *cache],
-                steps,
-                draws[0, 0],
-                draws[1:],
-                sorted(stops),
+                step.bind(weights), inputs, steps, temperature, uniforms, sorted(stops)
             )
             for variable, updated in zip(variables, stepped, strict=True):
                 ops.var_updates.copy_var_update_(variable, updated)

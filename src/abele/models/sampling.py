@@ -21,7 +21,8 @@ class Sampler:
             raise AbeleError(f"top-p must be above 0 and at most 1, not {top_p}.")
         if seed is not None and seed < 0:
             raise AbeleError(f"The seed must be 0 or more, not {seed}.")
-        self.temperature = temperature if temperature >= np.finfo(np.float32).tiny else 0
+        floats = np.finfo(np.float32)
+        self.temperature = min(temperature, float(floats.max)) if temperature >= float(floats.tiny) else 0
         self._top_p = top_p
         self._random = np.random.default_rng(seed)
 

@@ -36,14 +36,9 @@ def _lower(scope: Scope, op: Op, *operands: jax.Array) -> list[jax.Array]:
             lambda: draw_on_device(logits[0], temperature, uniforms[done]),
             lambda: (token[0], False),
         )
-        return (
-            scope.replicas.any(is_drawn),
-            done + 1,
-            following[None],
-            taken.at[done].set(token[0]),
-            logits,
-            *cache,
-        )
+        taken = taken.at[done].set(token[0])
+        # One answer for all the replicas, or those that share a device would each select a whole cache.
+        return scope.replicas.any(is_drawn), done + 1, following[None], taken, logits, *cache
 
     nothing = jnp.full(len(uniforms), -1, jnp.int32), jnp.zeros(op.outputs[1].shape, jnp.float32)
     carry = jnp.bool_(True), jnp.int32(0), first, *nothing, keys, values

@@ -35,7 +35,7 @@ def test_greedy_replies_match_transformers_whatever_was_asked_before(tmp_path):
 
 def test_a_reply_ends_at_a_stop_token_of_the_model(tmp_path):
     expected = greedy(make_model(tmp_path), said("Hi"), 4)
-    edit_json(tmp_path / "generation_config.json", eos_token_id=[257, expected[3]])
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[257, expected[3], 2**40])
     reply = abele.load(tmp_path, quantize=False).generate("Hi", temperature=0)
     kept = expected[: expected.index(expected[3])]
     assert (reply.text, reply.finish_reason) == (make_tokenizer().decode(kept), "stop")
