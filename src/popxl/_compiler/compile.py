@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import make_single_device_sharding
 
-from popxl._compiler import blame, fingerprint, in_place, limits
+from popxl._compiler import blame, fingerprint, in_place, limits, lost_nan
 from popxl._compiler.cache import CacheEntry
 from popxl._compiler.program import Arrays, Program
 from popxl._devices import DeviceInfo
@@ -20,8 +20,6 @@ from popxl.errors import popart_exception
 # Called as `Program` describes, with JAX's x64 mode set as the program needs.
 Executable = Callable[..., tuple[Arrays, Arrays, jax.Array]]
 
-_FLOAT_EXTREMUM = re.compile(r"stablehlo\.(?:maximum|minimum|clamp)\b.*f\d\d>")
-
 
 def compiler_options(lowered: jax.stages.Lowered) -> dict[str, Any]:
     """The settings that XLA needs to keep the program's meaning and its use of memory."""
@@ -29,10 +27,7 @@ def compiler_options(lowered: jax.stages.Lowered) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if jax.default_backend() == "cpu":
         text = lowered.as_text()
-        options |= in_place.cpu_options(text)
-        # XLA's library for large reductions drops NaN from a maximum, even from a relu before a sum.
-        if jax.__version_info__ < (0, 12) and _FLOAT_EXTREMUM.search(text):
-            options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        options |= in_place.cpu_options(text) | lost_nan.cpu_options(text)
     return options
 
 

@@ -102,6 +102,8 @@ def test_each_replica_uses_its_own_indices():
     [
         ops.max,
         ops.min,
+        lambda t: ops.sum(ops.softmax(t, 2)),
+        lambda t: ops.max(ops.softmax(t, 2)),
         lambda t: ops.sum(ops.relu(t)),
         lambda t: ops.sum(ops.maximum(t, popxl.constant(2.0))),
         lambda t: ops.max_pool(t, (2, 2), (2, 2)),

@@ -14,6 +14,7 @@ __all__ = ["layer_norm_distributed"]
 # Rows whose magnitudes total _LARGE are multiplied by _SHRINK, which is exact, so that their squares fit.
 _LARGE = 2.0**62
 _SHRINK = 2.0**-80
+_HEADROOM = 2.0**24
 
 
 def _infer(t: Tensor, w: Tensor, b: Tensor, **_: object) -> TensorSpec:
@@ -39,14 +40,14 @@ def _standardise(scope: Scope, op: Op, x: jax.Array) -> tuple[jax.Array, jax.Arr
     group = op.attrs["group"]
     size = scope.replicas.all_reduce(jnp.abs(x).sum(axis=1, keepdims=True), group)
     scale = jnp.where(size < _LARGE, 1, _SHRINK).astype(x.dtype)
-    centred = x * scale
-    # The second pass removes the rounding error of the first, which matters when the mean dwarfs the spread.
-    for _ in range(2):
-        centred -= _row_mean(scope, group, centred)
-    variance = _row_mean(scope, group, centred * centred)
+    # A constant factor keeps this sum from overflowing, and unlike `scale` takes no copy of `x`.
+    near = x * scale - _row_mean(scope, group, x / _HEADROOM) * (_HEADROOM * scale)
+    # What is left of the mean is its rounding error, which matters when the mean dwarfs the spread.
+    error = _row_mean(scope, group, near)
+    centred, variance = near - error, _row_mean(scope, group, near * near) - error * error
     # Shrinking would make epsilon underflow, and a constant row has nothing else to divide by.
     scale = jnp.where(variance > 0, scale, 1)
-    reciprocal = lax.rsqrt(variance + op.attrs["epsilon"] * scale * scale)
+    reciprocal = lax.rsqrt(jnp.where(variance < 0, 0, variance) + op.attrs["epsilon"] * scale * scale)
     return centred * reciprocal, reciprocal * scale
 
 
