@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from popxl._compiler.scope import widened
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.gradients import GradOp, vjp
 from popxl._ir.primitive import Primitive
@@ -41,6 +42,18 @@ def _add_up(dy: jax.Array, indices: jax.Array, axis: int, extent: int) -> jax.Ar
     return table.at[(slice(None),) * axis + (positions(indices, extent),)].add(dy, mode="drop")
 
 
+def _add_up_widened(dy: jax.Array, indices: jax.Array, axis: int, extent: int) -> jax.Array:
+    """Float16 is added as float32, because its sum over a frequent index would stop growing."""
+    count = indices.size
+    if dy.dtype != jnp.float16 or not 0 < count < extent:
+        return _add_up(widened(dy), indices, axis, extent)
+    # The sums go in a short table, whose last entry stays zero, so that no large one is widened.
+    places, turns = positions(indices, extent), jnp.arange(count, dtype=jnp.int32).reshape(indices.shape)
+    entries = jnp.full(extent, count, jnp.int32).at[places].min(turns, mode="drop")
+    sums = _add_up(widened(dy), entries.at[places].get(mode="fill", fill_value=-1), axis, count + 1)
+    return jnp.take(sums.astype(dy.dtype), entries, axis, mode="clip")
+
+
 def _encoded(t: Tensor, num_classes: Tensor, values: Tensor, classes: int, axis: int) -> TensorSpec:
     return TensorSpec((*t.shape[:axis], classes, *t.shape[axis:]), values.dtype)
 
@@ -58,13 +71,12 @@ def _gather_grad(op: GradOp, dy: Tensor) -> Tensor:
 
 GATHER = Primitive("Gather", _gathered, per_group(_gather), grad=_gather_grad, accepts_deferred=True)
 TIED_GATHER = replace(GATHER, name="PopartTiedGather")
-# Widened, because a float16 sum over a frequent index would stop growing.
 GATHER_GRAD = Primitive(
     "GatherGrad",
     _table,
-    per_group(_add_up),
+    per_group(_add_up_widened),
     grad=lambda op, dy: GATHER(dy, op.inputs[1], **op.attrs),
-    widen=True,
+    numeric=True,
 )
 ONEHOT = Primitive(
     "OneHot",

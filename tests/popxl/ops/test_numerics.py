@@ -5,7 +5,7 @@ import pytest
 
 import popxl
 from popxl import ops
-from tests.harness import evaluate
+from tests.harness import evaluate, gradients
 
 
 def test_division_is_correctly_rounded_for_a_constant_or_scalar_divisor():
@@ -113,3 +113,15 @@ def test_a_large_reduction_does_not_hide_a_nan(reduce):
     x = np.ones((1, 4, 128, 128), np.float32)
     x.flat[0] = np.nan
     assert np.flatnonzero(np.isnan(evaluate(reduce, x))).tolist() == [0]
+
+
+@pytest.mark.parametrize("extent", [5, 5000])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_float16_table_gets_the_whole_sum_of_its_gradients(axis, extent):
+    indices = np.int32([3] * 2996 + [0, -1, extent, extent - 1]).reshape(2, -1)
+    table = np.zeros((extent, 2), np.float16).swapaxes(0, axis)
+    dy = np.ones(table.take(indices, axis, mode="clip").shape, np.float16)
+    (found,) = gradients(lambda t, i: ops.gather(t, i, axis, zero_OOR=True), [table, indices], [dy], wrt=[0])
+    expected = np.zeros((extent, 2))
+    expected[[0, 3, -1]] = [[1], [2996], [1]]
+    np.testing.assert_array_equal(found, expected.swapaxes(0, axis))
