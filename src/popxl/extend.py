@@ -1,5 +1,6 @@
 """What new ops and transforms are written with: the op record, and the IR behind the public classes."""
 
+from popxl._compiler.lost_nan import with_harmless_maxima
 from popxl._compiler.scope import Scope, widened
 from popxl._custom_op import custom_op
 from popxl._ir.aliasing import aliased_inputs, storage_roots
@@ -72,6 +73,7 @@ __all__ = [
     "substitute",
     "vjp",
     "widened",
+    "with_harmless_maxima",
 ]
 
 

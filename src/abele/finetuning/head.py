@@ -6,6 +6,8 @@ The softmax is kept as a running maximum and sum, so neither all the logits nor 
 import math
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import popxl
@@ -13,8 +15,16 @@ from abele.finetuning.loops import Tensors, fold, rows
 from abele.models.layers import positions_from
 from abele.quantization.formats import Format
 from popxl import Tensor, ops
+from popxl.extend import Primitive, like_input, with_harmless_maxima
 
 _BLOCK_ROWS = 1024
+
+
+def _raise_top(top: jax.Array, logits: jax.Array) -> jax.Array:
+    return with_harmless_maxima(lambda t, x: jnp.maximum(t, x.max(axis=1, keepdims=True)), top, logits)
+
+
+_RUNNING_MAXIMUM = Primitive("RunningMaximum", like_input, _raise_top)
 
 
 def cross_entropy(
@@ -34,7 +44,7 @@ def cross_entropy(
         matrix = stored_as.decode(*(rows(given[name], start, length) for name in parts))
         is_repeated = ops.greater(index * length, positions_from(start, length))
         logits = ops.where(is_repeated, popxl.constant(-np.inf, popxl.float32), given["x"] @ matrix.T)
-        top = ops.maximum(given["top"], ops.max(logits, axis=1, keepdims=True))
+        top = _RUNNING_MAXIMUM(given["top"], logits)
         odds, shrink = ops.exp(logits - top), ops.exp(given["top"] - top)
         return {
             "top": top,

@@ -8,7 +8,7 @@ from jax import lax
 
 from abele_kernels import cached_attention
 from popxl import Tensor
-from popxl.extend import GradOp, Primitive, like_input
+from popxl.extend import GradOp, Primitive, like_input, with_harmless_maxima
 
 _FEWEST_BLOCK_TOKENS = 64
 _MOST_BLOCKS = 8
@@ -41,7 +41,7 @@ def _gradients(
         q, d, mean = (by_key_head(x[start:end]) for x in (queries * scale, dy, means))
         k, v = by_key_head(keys[:end]), by_key_head(values[:end])
         is_later = jnp.arange(end) > jnp.arange(start, end).repeat(sharing)[:, None]
-        weights = jax.nn.softmax(jnp.where(is_later, -jnp.inf, product(q, k.mT)))
+        weights = with_harmless_maxima(jax.nn.softmax, jnp.where(is_later, -jnp.inf, product(q, k.mT)))
         dscores, rest = weights * (product(d, v.mT) - mean), ((0, 0), (0, length - end), (0, 0))
         dq.append(product(dscores, k).reshape(kv_heads, end - start, sharing, width))
         dk += jnp.pad(product(dscores.mT, q), rest)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from popxl import dtypes
-from popxl._compiler.lost_nan import softmax_keeping_nan
+from popxl._compiler.lost_nan import with_harmless_maxima
 from popxl._ir.gradients import GradOp, derived, linear
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
@@ -114,7 +114,7 @@ SOFTMAX_GRAD = Primitive("SoftmaxGrad", like_input, _softmax_gradient, grad=deri
 SOFTMAX = Primitive(
     "Softmax",
     like_input,
-    lambda x, axis: softmax_keeping_nan(x, _from_axis_on(x, axis)),
+    lambda x, axis: with_harmless_maxima(jax.nn.softmax, x, axis=_from_axis_on(x, axis)),
     grad=lambda op, dy: SOFTMAX_GRAD(dy, op.output, **op.attrs),
     widen=True,
 )
