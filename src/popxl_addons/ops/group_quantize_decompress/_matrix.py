@@ -10,6 +10,7 @@ import numpy as np
 
 from abele_kernels import int4_decompress, int4_matmul
 from popxl.extend import Deferred
+from popxl_addons.ops.group_quantize_decompress._host import CODES_PER_WORD
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +47,7 @@ class CompressedMatrix(Deferred):
             taken = self._decompress(self.codes[indices], self.scale[indices], self.bias[indices])
         else:
             # One word holds a column's code, so only that word is decompressed.
-            word, position = jnp.divmod(indices.astype(jnp.int32), 4)
+            word, position = jnp.divmod(indices.astype(jnp.int32), CODES_PER_WORD)
             group, word = jnp.divmod(word, self.codes.shape[-1])
             words = self.codes[:, group, word][..., None, None]
             four = self._decompress(words, self.scale[:, group, None], self.bias[:, group, None])
