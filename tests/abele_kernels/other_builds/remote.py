@@ -52,7 +52,7 @@ def call(handler, result_types, aliases, attributes, *operands):
     operands = [np.asarray(operand) for operand in operands]
     types, structure = jax.tree.flatten(result_types)
     # `vmap` has put the same number of axes before the first operand's and the first result's.
-    batch_axes = operands[0].ndim - types[0].ndim
+    batch_axes = max(0, operands[0].ndim - types[0].ndim)
     batch = np.broadcast_shapes(*(operand.shape[:batch_axes] for operand in operands))
     unwritten = [np.full(batch + result.shape, np.nan, result.dtype) for result in types]
     operand_of = {result: operand for operand, result in aliases.items()}
