@@ -14,6 +14,8 @@ from popxl.errors import poplar_runtime_error
 _SWITCH = "ABELE_MEMORY_CHECK"
 # Asking the system takes as long as filling a megabyte.
 _WORTH_ASKING = 2**24
+# For less than this, `return_freed_memory` only makes page faults.
+WORTH_RETURNING = 2**25
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 

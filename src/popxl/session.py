@@ -19,6 +19,7 @@ from popxl._devices import OFFLINE_VARIABLE, DeviceInfo, DeviceType, describe_de
 from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._logging import log
+from popxl._memory import WORTH_RETURNING, return_freed_memory
 from popxl._profile import Profiled
 from popxl._runtime import footprint, garbage, interrupts, layout
 from popxl._runtime.agreement import Agreement
@@ -78,6 +79,12 @@ class Session:
             compiled = compile_afresh(self._program)
             self._executable = Profiled(compiled, self._program.graphs, profile)
             self._state.temporary_bytes = temporary_bytes(compiled)
+        if (
+            self._state.temporary_bytes + sum(v._data.nbytes for v in self._program.variables)
+            >= WORTH_RETURNING
+        ):
+            # By now the compiler has freed its memory, and the program its initial values.
+            return_freed_memory()
         self._native_call: Executable | None = None
         ir._record_session()
 

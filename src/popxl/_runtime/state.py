@@ -14,13 +14,11 @@ from popxl._host_data import aligned_copy, aligned_zeros
 from popxl._ir.slots import ConstantData, RemoteData
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
-from popxl._memory import explaining_failure, return_freed_memory
+from popxl._memory import WORTH_RETURNING, explaining_failure, return_freed_memory
 from popxl._runtime import footprint, instances, layout, shards
 from popxl.errors import popart_exception, poplar_runtime_error
 
 Key = Tensor | RemoteData | ConstantData
-
-_WORTH_RETURNING = 2**25
 
 LOST = (
     "A run or an upload that did not finish has destroyed the variables and remote buffers on the device. "
@@ -79,9 +77,6 @@ class DeviceState:
             self.fixed = [self._fixed(key) for key in program.fixed]
             self.updated = [self._owned(key, previous) for key in program.updated]
         self.is_loaded, self._is_lost = True, False
-        # By now the compiler has freed its memory, and the program its initial values.
-        if not was_loaded and sum(array.nbytes for array in self.fixed + self.updated) >= _WORTH_RETURNING:
-            return_freed_memory()
 
     def fetch(self) -> None:
         """Overwrite the host copy of every variable that a run or the host can have changed."""
@@ -127,7 +122,7 @@ class DeviceState:
         self.release()
         freed = 0
         while pending:
-            if freed >= _WORTH_RETURNING:
+            if freed >= WORTH_RETURNING:
                 return_freed_memory()
                 freed = 0
             freed += pending[-1].nbytes
