@@ -1,6 +1,5 @@
 """The host arrays of streams: checking them, and moving them in and out of a run."""
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -101,9 +100,7 @@ class HostIo:
                     break
                 arguments.append(array if shape == host_shape else array.reshape(shape))
             else:
-                return (
-                    list(map(self._aligned.of, itertools.count(), arguments)) if self._aligned else arguments
-                )
+                return self._aligned.of(arguments) if self._aligned else arguments
         return self._converted(inputs, downcast)
 
     def _converted(self, inputs: Mapping[Any, Any], downcast: bool) -> list[Any]:
@@ -113,12 +110,12 @@ class HostIo:
         for stream, shape in self._input_shapes.items():
             array = _raw(arrays[stream], stream)
             arguments.append((array[: self._transfers] if self._transfers > 1 else array).reshape(shape))
-        if self._aligned and not self._has_taken_inputs:
-            copied = (array.nbytes for array in arguments if not is_aligned(array))
-            require_memory(sum(copied), "The device's copy of the inputs")
-        self._has_taken_inputs = True
         if self._aligned:
-            arguments = list(map(self._aligned.of, itertools.count(), arguments))
+            if not self._has_taken_inputs:
+                copied = (array.nbytes for array in arguments if not is_aligned(array))
+                require_memory(sum(copied), "The device's copy of the inputs")
+            arguments = self._aligned.of(arguments)
+        self._has_taken_inputs = True
         if self._spread.devices:
             with jax.enable_x64(True):
                 return [shards.from_stream(self._spread, array) for array in arguments]

@@ -24,8 +24,11 @@ class AlignedInputs(threading.local):
         self._buffers: dict[int, np.ndarray] = {}
         self._helpers = ThreadPoolExecutor(_MOST_THREADS)
 
-    def of(self, index: int, array: np.ndarray) -> np.ndarray:
-        """The values of input number `index`, valid until the next run."""
+    def of(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """The values of a run's `inputs`, valid until the next run."""
+        return [self._aligned(index, array) for index, array in enumerate(inputs)]
+
+    def _aligned(self, index: int, array: np.ndarray) -> np.ndarray:
         if not LARGE_BYTES <= array.nbytes <= _MOST_KEPT_BYTES or is_aligned(array):
             return array
         if index not in self._buffers:
