@@ -8,7 +8,7 @@ from pathlib import Path
 
 import abele
 from abele.models.hub import download
-from abele.models.tokenizer import Message, Tokenizer
+from abele.text.tokenizer import Message, Tokenizer
 from benchmarks.measure import Result, in_turns
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}

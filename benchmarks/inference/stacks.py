@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import popxl
-from abele.quantization.formats import Int4
+from abele.weights.formats import Int4
 from benchmarks.measure import THREADS
 from popxl import ops
 from popxl_addons.ops.group_quantize_decompress import group_quantize_decompress

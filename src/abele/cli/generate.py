@@ -13,7 +13,7 @@ from abele.cli import _common
 from abele.cli._common import ProgressDisplay, checked_kernel, print_json
 from abele.models.loading import DEFAULT_MODEL
 from abele.models.sampling import Sampler
-from abele.models.tokenizer import Message
+from abele.text.tokenizer import Message
 
 
 def generate(

@@ -11,7 +11,7 @@ import numpy as np
 
 from abele._files import read_text
 from abele.errors import AbeleError
-from abele.models.tokenizer import Message, Tokenizer
+from abele.text.tokenizer import Message, Tokenizer
 
 _CHAT_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CHAT_START = re.compile(r'\s*(\[\s*)?\{\s*"')

@@ -11,8 +11,8 @@ import numpy as np
 from abele.errors import AbeleError
 from abele.finetuning.chats import Chat
 from abele.models.architecture import Architecture
-from abele.models.texts import tokens_of
-from abele.models.tokenizer import Tokenizer
+from abele.text.tokenizer import Tokenizer
+from abele.text.windows import tokens_of
 from popxl.extend import require_memory
 
 _SHORTEST_USUAL_CONTEXT = 16

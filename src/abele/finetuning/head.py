@@ -13,7 +13,7 @@ import numpy as np
 import popxl
 from abele.finetuning.loops import Tensors, fold, rows
 from abele.models.layers import positions_from
-from abele.quantization.formats import Format
+from abele.weights.formats import Format
 from popxl import Tensor, ops
 from popxl.extend import Primitive, like_input, with_harmless_maxima
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from abele._tensor_file import ArraySpec
 from abele.errors import AbeleError
-from abele.quantization.formats import Float32, Format
+from abele.weights.formats import Float32, Format
 from popxl_addons import Module
 
 # The format of each matrix, by its role.

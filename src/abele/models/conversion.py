@@ -12,9 +12,9 @@ from abele._progress import Progress
 from abele.errors import AbeleError
 from abele.models.architecture import Architecture, Formats, layer_of, role_of
 from abele.models.checkpoint import Checkpoint
-from abele.models.tokenizer import TOKENIZER_FILES
 from abele.quantization import saved
-from abele.quantization.formats import Int4, fitting
+from abele.text.tokenizer import TOKENIZER_FILES
+from abele.weights.formats import Int4, fitting
 
 # The next rows of each part of a matrix.
 Parts: TypeAlias = tuple[np.ndarray, ...]

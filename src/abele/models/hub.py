@@ -15,8 +15,8 @@ from abele._files import read_json
 from abele.errors import AbeleError
 from abele.models.config import Config
 from abele.models.registry import architecture_of
-from abele.models.tokenizer import TOKENIZER_FILES
 from abele.quantization import saved
+from abele.text.tokenizer import TOKENIZER_FILES
 
 
 def download(name: str, bits: int = 0) -> Path:

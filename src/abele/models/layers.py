@@ -7,7 +7,7 @@ import numpy as np
 
 import popxl
 from abele._tensor_file import ArraySpec
-from abele.quantization.formats import Format
+from abele.weights.formats import Format
 from popxl import ops
 from popxl_addons import Module
 

@@ -16,8 +16,8 @@ from abele.models.conversion import Conversion, usual_formats
 from abele.models.model import Model
 from abele.models.network import Network
 from abele.models.registry import architecture_of
-from abele.models.tokenizer import Tokenizer
 from abele.quantization import saved
+from abele.text.tokenizer import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

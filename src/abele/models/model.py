@@ -16,8 +16,8 @@ from abele.models.network import Network
 from abele.models.programs import Function
 from abele.models.sampling import Sampler
 from abele.models.tensor_parallel import ParallelNetwork
-from abele.models.texts import cut_windows
-from abele.models.tokenizer import Message, Tokenizer
+from abele.text.tokenizer import Message, Tokenizer
+from abele.text.windows import cut_windows
 from abele_kernels import kernel_name
 from popxl.extend import require_memory
 

@@ -11,7 +11,7 @@ from abele.models import programs
 from abele.models.architecture import Architecture, Formats
 from abele.models.layers import Table
 from abele.models.low_rank import LowRank
-from abele.quantization.formats import Float32
+from abele.weights.formats import Float32
 from popxl import Tensor, ops
 from popxl_addons import Module, NamedTensors
 

@@ -18,11 +18,11 @@ from abele.models.architecture import layer_of, role_of
 from abele.models.calibration import Calibration
 from abele.models.conversion import Conversion, Parts, usual_formats
 from abele.models.loading import lasting_name, open_checkpoint
-from abele.models.texts import cut_windows
-from abele.models.tokenizer import Tokenizer
-from abele.quantization.formats import Int4
 from abele.quantization.gptq import compensated
 from abele.quantization.ranges import search_levels
+from abele.text.tokenizer import Tokenizer
+from abele.text.windows import cut_windows
+from abele.weights.formats import Int4
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 from abele._files import check_version, read_json
 from abele._tensor_file import ArraySpec, TensorFile, write_tensors
 from abele.errors import AbeleError
-from abele.quantization.formats import FORMATS, Format
+from abele.weights.formats import FORMATS, Format
 from popxl_addons._checkpoint.durable import publish
 
 VERSION = 1

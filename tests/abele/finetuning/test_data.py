@@ -8,7 +8,7 @@ from abele.finetuning.chats import read_data
 from abele.finetuning.data import Windows, cut
 from abele.models.config import Config
 from abele.models.registry import architecture_of
-from abele.models.tokenizer import Tokenizer
+from abele.text.tokenizer import Tokenizer
 from tests.abele.adapters import TEXT, chat, json_lines
 from tests.abele.small_models import SIZE, make_tokenizer
 

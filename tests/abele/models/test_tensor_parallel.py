@@ -5,7 +5,7 @@ import pytest
 
 import abele
 from abele.models.tensor_parallel import Cut, share_of
-from abele.quantization.formats import Int4
+from abele.weights.formats import Int4
 from popxl import ops
 from tests.abele.adapters import with_random_adapter, with_rounded_weights
 from tests.abele.models.test_architectures import TOKENS

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from abele.quantization.formats import Int4, Int8
 from abele.quantization.gptq import compensated
 from abele.quantization.ranges import search_levels
+from abele.weights.formats import Int4, Int8
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -11,8 +11,8 @@ import abele
 from abele._progress import silent
 from abele.models.conversion import Conversion, usual_formats
 from abele.models.loading import open_checkpoint
-from abele.quantization.formats import Int4
 from abele.quantization.saved import SavedWeights
+from abele.weights.formats import Int4
 from tests.abele.small_models import edit_json, make_model
 
 

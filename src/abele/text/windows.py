@@ -7,7 +7,7 @@ import numpy as np
 
 from abele.errors import AbeleError
 from abele.models.architecture import Architecture
-from abele.models.tokenizer import Tokenizer
+from abele.text.tokenizer import Tokenizer
 
 _PIECE_CHARACTERS = 2**18
 # How much text on each side of a cut is taken to decide the tokens there.

@@ -9,7 +9,7 @@ import numpy as np
 
 import popxl
 from abele._tensor_file import ArraySpec
-from abele.quantization.int8 import compress_int8, decompress_int8
+from abele.weights.int8 import compress_int8, decompress_int8
 from popxl import ops
 from popxl_addons.ops.group_quantize_decompress import (
     group_quantize_compress_numpy,

@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer as Reference
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from abele.models import texts
-from abele.models.tokenizer import Tokenizer
+from abele.text import windows as texts
+from abele.text.tokenizer import Tokenizer
 
 WORDS = [" the", " cat", "'s", "\n", "\n\n", "   ", ".", "12345", " é", "第二行", "，", "</s>", " на"]
 TEXT = "".join(np.random.default_rng(0).choice(WORDS, 6000))

@@ -1,7 +1,7 @@
 import pytest
 
 from abele import AbeleError
-from abele.models.tokenizer import Tokenizer
+from abele.text.tokenizer import Tokenizer
 from tests.abele.small_models import CHAT_TEMPLATE, edit_json, make_tokenizer
 
 MESSAGES = [{"role": "system", "content": " Be brief. "}, {"role": "user", "content": "{{ 1 + 1 }} <b>é"}]
