@@ -1,11 +1,19 @@
-"""Language models on Abele's PopXL, with 4-bit weights."""
+"""Language models on Abele's PopXL, with 4-bit weights, and tools for PopXL programs."""
 
-from abele.errors import AbeleError
-from abele.finetuning.training import FinetuningReport, finetune
-from abele.models.loading import load
-from abele.models.model import Evaluation, Generation, Model
-from abele.models.quantizing import LayerReport, QuantizationReport, quantize
-from abele.viewer.report import Report, inspect
+from typing import TYPE_CHECKING
+
+from abele._lazy import importer_for
+
+# Each is imported on first use. Ported programs pin old tokenizers, which the models' side cannot use.
+if TYPE_CHECKING:
+    from abele.errors import AbeleError
+    from abele.finetuning.training import FinetuningReport, finetune
+    from abele.models.loading import load
+    from abele.models.model import Evaluation, Generation, Model
+    from abele.models.quantizing import LayerReport, QuantizationReport, quantize
+    from abele.viewer.report import Report, inspect
+else:
+    __getattr__ = importer_for(__name__)
 
 __all__ = [
     "AbeleError",
@@ -21,3 +29,7 @@ __all__ = [
     "load",
     "quantize",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,29 +1,47 @@
 """The `abele` command."""
 
+import importlib
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from abele._memory import refusing_too_large
-from abele.cli.devices import devices
-from abele.cli.evaluate import evaluate
-from abele.cli.finetune import finetune
-from abele.cli.generate import generate
-from abele.cli.inspect import inspect
-from abele.cli.quantize import quantize
-from abele.cli.run import run
 from abele.errors import AbeleError
 
+# A verb is the function of that name in the module of that name, which is imported only when it is used.
+_VERBS = {
+    "generate": "Reply to a prompt with a language model.",
+    "quantize": "Quantise a model with care, into a folder.",
+    "evaluate": "Report a model's perplexity on a text, and its size.",
+    "finetune": "Train a low-rank adapter over a model's frozen weights.",
+    "run": "Run a PopXL script, in one process or several.",
+    "inspect": "Write a page on a PopXL script's graphs, variables, memory and kernels.",
+    "devices": "Show the devices, and the kernel in use.",
+}
+
+
+class _Verbs(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (verb := args[0]) in _VERBS:
+            one = typer.Typer(add_completion=False)
+            # What follows a script is its own, even if it looks like one of our options.
+            define = one.command(verb, context_settings={"allow_interspersed_args": verb != "run"})
+            define(getattr(importlib.import_module(f"{__name__}.{verb}"), verb))
+            self.commands[verb] = typer.main.get_command(one)
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
-    help="Run language models with 4-bit weights, and inspect PopXL programs.",
+    cls=_Verbs,
+    help="Run language models with 4-bit weights, and PopXL programs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for verb in (generate, quantize, evaluate, finetune, inspect, devices):
-    app.command()(verb)
-# What follows the script is its own, even if it looks like one of our options.
-app.command(context_settings={"allow_interspersed_args": False})(run)
+for _verb, _summary in _VERBS.items():
+    app.command(_verb, help=_summary)(lambda: None)
 
 
 def main() -> None:
