@@ -49,7 +49,7 @@ def _compare(size: str, scratch: Path, rounds: int) -> Iterator[Result]:
 
     folder, path = download(MODELS[size]), scratch / f"{size}.gguf"
     write_q4_0(folder, path)
-    model, tokenizer = abele.load(MODELS[size], int8_activations=True), Tokenizer(folder)
+    model, tokenizer = abele.load(MODELS[size], int8_activations=True), Tokenizer.from_folder(folder)
     ours, theirs = model._network.weight_bytes / 1e6, path.stat().st_size / 1e6
     yield Result(f"{size}, size", f"{ours:.1f} MB", f"Q4_0: {theirs:.1f} MB", theirs / ours, 1 / 1.05)
 

@@ -1,10 +1,9 @@
 """Reading texts and settings, and the folder that Abele caches in."""
 
-import contextlib
+import io
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +20,17 @@ def cache_folder() -> Path:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file."""
+    return parse_json(read_bytes(path), str(path))
+
+
+def parse_json(data: bytes, name: str) -> dict[str, Any]:
+    """The object in the bytes of a JSON file, which errors call `name`."""
     try:
-        with _reading(path):
-            content = json.loads(path.read_bytes())
+        content = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise AbeleError(f"{path} is not valid JSON: {error}.") from error
+        raise AbeleError(f"{name} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
-        raise AbeleError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+        raise AbeleError(f"{name} must hold a JSON object, not a {type(content).__name__}.")
     return content
 
 
@@ -38,30 +41,37 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 def read_text(path: Path) -> str:
     """A UTF-8 file, without a byte order mark and with any line ends as `\\n`."""
+    return parse_text(read_bytes(path), str(path))
+
+
+def parse_text(data: bytes, name: str) -> str:
+    """Bytes read as `read_text` reads a file, which errors call `name`."""
     try:
-        with _reading(path):
-            return path.read_text("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeError as error:
-        raise AbeleError(f"{path} is not UTF-8 text: {error}.") from error
+        raise AbeleError(f"{name} is not UTF-8 text: {error}.") from error
+    if (place := text.find("\0")) >= 0:
+        line = text.count("\n", 0, place) + 1
+        raise AbeleError(
+            f"{name} is not UTF-8 text: line {line} has a NUL character, as UTF-16 and binary files do."
+        )
+    return text
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def read_bytes(path: Path) -> bytes:
+    """All of a file."""
     try:
         # The bytes and the text are held together.
         require_memory(2 * path.stat().st_size, f"Reading {path}")
-        yield
+        return path.read_bytes()
     except OSError as error:
         raise AbeleError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_standard_input() -> str:
     """All of stdin, read as `read_text` reads a file."""
-    try:
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stream:
-            return stream.read()
-    except UnicodeError as error:
-        raise AbeleError(f"The input is not UTF-8 text: {error}.") from error
+    with open(sys.stdin.fileno(), "rb", closefd=False) as stream:
+        return parse_text(stream.read(), "The input")
 
 
 def check_version(path: Path, found: object, known: object) -> None:

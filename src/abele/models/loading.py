@@ -51,7 +51,7 @@ def load(
         network, tokenizer = open_quantised(os.fspath(model), progress, int8_activations)
     else:
         checkpoint = open_checkpoint(os.fspath(model), progress, bits=32)
-        network, tokenizer = checkpoint.network(), Tokenizer(checkpoint.folder)
+        network, tokenizer = checkpoint.network(), Tokenizer.from_folder(checkpoint.folder)
     return Model(opened.added_to(network) if opened else network, tokenizer, progress, replicas)
 
 
@@ -103,7 +103,9 @@ def original_of(name: str) -> str:
 def _open_saved(folder: Path, int8_activations: bool) -> tuple[Network, Tokenizer]:
     architecture, weights = _architecture_in(folder, bits=4), saved.SavedWeights(folder)
     weights.check(architecture.arrays(weights.formats))
-    return Network(architecture, weights.formats, weights.array, int8_activations), Tokenizer(folder)
+    return Network(architecture, weights.formats, weights.array, int8_activations), Tokenizer.from_folder(
+        folder
+    )
 
 
 def _architecture_in(folder: Path, bits: int) -> Architecture:

@@ -97,7 +97,7 @@ class Model:
         tokens = self._checked(self._tokenizer.encode_chat(messages, context=self.context), "prompt", room=1)
         max_tokens = min(max_tokens, self.context - len(tokens))
         decoder = self._decoder_for(len(tokens) + max_tokens)
-        stops, text_of = self._tokenizer.stop_tokens, self._tokenizer.stream()
+        stops, text_of = self._tokenizer.stop_tokens, self._tokenizer.stream(tokens).push
 
         unread = tokens[decoder.restart(tokens) :]
         started = time.perf_counter()
@@ -113,7 +113,7 @@ class Model:
                     on_text(piece)
         finished = time.perf_counter()
 
-        text = self._tokenizer.decode(reply)
+        text = self._tokenizer.decode(reply, tokens)
         if on_text and text[len(shown) :]:
             on_text(text[len(shown) :])
         generated = len(decoder.tokens) - len(tokens)
@@ -134,7 +134,8 @@ class Model:
         No special tokens are added. By default a window has 512 tokens, or the model's context if less.
         """
         architecture, losses = self._network.architecture, []
-        cut = cut_windows(text, self._tokenizer, architecture, context, windows)
+        cut = cut_windows(text, self._tokenizer, architecture.window_length(context), windows)
+        architecture.check_tokens([cut.max()], "text")
         for done, window in enumerate(cut, 1):
             logits = self.logits(window)[:-1]
             logits -= logits.max(axis=1, keepdims=True)

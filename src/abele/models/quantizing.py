@@ -133,7 +133,9 @@ def quantize(
     formats = usual_formats(architecture, group_size)
     conversion, details = _RangeSearch(checkpoint, formats, progress), None
     if calibration is not None:
-        tokens = cut_windows(calibration, Tokenizer(checkpoint.folder), architecture, context, windows)
+        length = architecture.window_length(context)
+        tokens = cut_windows(calibration, Tokenizer.from_folder(checkpoint.folder), length, windows)
+        architecture.check_tokens([tokens.max()], "text")
         progress("Compiling", None)
         conversion = _Gptq(checkpoint, formats, progress, Calibration(checkpoint.network(), tokens))
         digest = hashlib.sha256(calibration.encode(errors="replace")).hexdigest()

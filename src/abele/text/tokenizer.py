@@ -3,18 +3,20 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from types import MappingProxyType
+from typing import Any, NoReturn, Self
 
 import jinja2
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers.decoders import DecodeStream
 
-from abele._files import read_optional_json, read_text
+from abele._files import parse_json, parse_text, read_bytes, read_optional_json
 from abele.errors import AbeleError
+from abele.text.detokenizer import Detokenizer, Spelling
+from abele.text.messages import Message, Tool, checked_messages, checked_tools
 from popxl.extend import require_memory
 
 TOKENIZER_FILES = (
@@ -28,14 +30,46 @@ TOKENIZER_FILES = (
 _MEMORY_PER_BYTE = 180
 _LONGEST_TOKEN = 256
 
-Message = Mapping[str, str]
-
 
 class Tokenizer:
-    """The tokenizer and the chat template in a model's folder, which are read when first needed."""
+    """A model's tokenizer and chat template, from the `files` of `TOKENIZER_FILES` that it has.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    Errors name `source` as their folder. `config` is the model's `config.json`, whose type of model has a
+    say in how the files are read. They are parsed when first needed, and any thread may use the result.
+    """
+
+    def __init__(
+        self, files: Mapping[str, bytes], source: str, config: Mapping[str, Any] | None = None
+    ) -> None:
+        self.files: Mapping[str, bytes] = MappingProxyType(dict(files))
+        self._folder, self._config = Path(source), config or {}
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Self:
+        """That of the model in `folder`, which is not read again."""
+        return cls(_files_in(folder), str(folder), read_optional_json(folder / "config.json"))
+
+    def overridden_by(self, folder: Path) -> Self:
+        """This one, with the tokenizer or the chat template that an adapter's `folder` has, if any."""
+        theirs = _files_in(folder)
+        return type(self)({**self.files, **theirs}, str(folder), self._config) if theirs else self
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    @property
+    def eos_token_id(self) -> int | None:
+        """The token that the tokenizer's own settings give as the end of a text."""
+        text = self._special_tokens.get("eos_token")
+        return None if text is None else self._tokenizer.token_to_id(text)
+
+    def to_json(self) -> str:
+        """The `tokenizer.json` that gives these tokens without any other file."""
+        return self._tokenizer.to_str()
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return parse_json(self.files.get(name, b"{}"), str(self._folder / name))
 
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
         """The tokens of `text`; with `special_tokens`, also those that start or end any input."""
@@ -47,17 +81,27 @@ class Tokenizer:
         return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
 
     def encode_chat(
-        self, messages: Sequence[Message], ask: bool = True, context: float = math.inf
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        ask: bool = True,
+        context: float = math.inf,
     ) -> list[int]:
         """The tokens of `messages`, which `ask` for a reply or not. With no template, of their text.
 
         A text that is plainly over `context` tokens is refused without the work of tokenising it.
         """
+        messages, tools = checked_messages(messages), checked_tools(tools)
         if self._template is None:
             text = "".join(message["content"] for message in messages)
         else:
             text = self._render(
-                self._template, messages=messages, add_generation_prompt=ask, **self._special_tokens
+                self._template,
+                messages=messages,
+                tools=tools,
+                add_generation_prompt=ask,
+                **self._special_tokens,
             )
         if len(text) > _LONGEST_TOKEN * context:
             raise AbeleError(
@@ -73,21 +117,31 @@ class Tokenizer:
             # A template is a program, and can fail in any way.
             raise AbeleError(f"The chat template in {self._folder} failed: {error}") from error
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text of `tokens`, without the special ones."""
-        return self._tokenizer.decode(tokens)
+    def decode(self, tokens: Iterable[int], prompt: Iterable[int] = ()) -> str:
+        """The text that `tokens` add to that of `prompt`, without the special ones."""
+        stream = self.stream(prompt)
+        return "".join(map(stream.push, tokens)) + stream.finish()
 
-    def stream(self) -> Callable[[int], str]:
-        """A function from each next token to the whole characters that it completes."""
-        stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+    def stream(self, prompt: Iterable[int] = (), shown: Collection[int] = ()) -> Detokenizer:
+        """Gives that text as its tokens come. Of the special tokens, it has only those that are `shown`."""
+        return Detokenizer(self._spelling, prompt, shown)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What `token` stands for inside a text, which may be a part of a character."""
+        return self._spelling.bytes_of(token)
+
+    @functools.cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self._tokenizer)
 
     @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
         """The tokens that end a reply, by the model's own settings."""
         stops: list[int | None] = []
         for path in (self._folder / "config.json", self._folder / "generation_config.json"):
-            value = read_optional_json(path).get("eos_token_id")
+            value = (self._config if path.name == "config.json" else self._json(path.name)).get(
+                "eos_token_id"
+            )
             stops += value if isinstance(value, list) else [value]
             if not all(isinstance(token, int | None) for token in stops):
                 raise AbeleError(f"eos_token_id in {path} must be an int or a list of them, not {value!r}.")
@@ -98,7 +152,9 @@ class Tokenizer:
     @functools.cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
         path = self._folder / "tokenizer.json"
-        source = read_text(path)
+        if path.name not in self.files:
+            raise AbeleError(f"Cannot read {path}: there is no such file.")
+        source = parse_text(self.files[path.name], str(path))
         try:
             tokenizer = tokenizers.Tokenizer.from_str(source)
         except Exception as error:
@@ -111,7 +167,7 @@ class Tokenizer:
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
         older, newer = ("special_tokens_map.json", "tokenizer_config.json")
-        return read_optional_json(self._folder / older) | read_optional_json(self._folder / newer)
+        return self._json(older) | self._json(newer)
 
     @functools.cached_property
     def _special_tokens(self) -> dict[str, str]:
@@ -129,12 +185,20 @@ class Tokenizer:
     @functools.cached_property
     def _template(self) -> str | None:
         path = self._folder / "chat_template.jinja"
-        template = read_text(path) if path.exists() else self._settings.get("chat_template")
+        template = (
+            parse_text(self.files[path.name], str(path))
+            if path.name in self.files
+            else self._settings.get("chat_template")
+        )
         if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
             template = next((e.get("template", "") for e in template if e.get("name") == "default"), None)
         if template is not None and not (isinstance(template, str) and template.strip()):
             raise AbeleError(f"The chat template in {self._folder} is empty, or is not text.")
         return template
+
+
+def _files_in(folder: Path) -> dict[str, bytes]:
+    return {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
 
 
 @functools.lru_cache(maxsize=4)

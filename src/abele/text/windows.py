@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from abele.errors import AbeleError
-from abele.models.architecture import Architecture
 from abele.text.tokenizer import Tokenizer
 
 _PIECE_CHARACTERS = 2**18
@@ -16,17 +15,13 @@ _MARGIN = 2**10
 _WORD_END = re.compile(r"\S(?=\s)|\w(?=[^\w\x00-\x7f])")
 
 
-def cut_windows(
-    text: str, tokenizer: Tokenizer, architecture: Architecture, length: int | None, most: int | None
-) -> np.ndarray:
+def cut_windows(text: str, tokenizer: Tokenizer, length: int, most: int | None) -> np.ndarray:
     """Int32 `(count, length)`: up to `most` whole, consecutive windows of `text`, with no special tokens."""
-    length = architecture.window_length(length)
     if most is not None and most < 1:
         raise AbeleError(f"At least one window is needed, not {most}.")
     tokens = tokens_of(text, tokenizer, most and most * length)
     if len(tokens) < length:
         raise AbeleError(f"There is too little text: {len(tokens)} tokens, where one window needs {length}.")
-    architecture.check_tokens([tokens.max()], "text")
     return tokens[: len(tokens) // length * length].reshape(-1, length)
 
 

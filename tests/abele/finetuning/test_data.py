@@ -23,7 +23,7 @@ def windows_of(tmp_path):
 
     def windows_of(text, name="data.jsonl", context=None):
         (tmp_path / name).write_bytes(text.encode())
-        return cut(read_data(tmp_path / name), Tokenizer(tmp_path), architecture, context)
+        return cut(read_data(tmp_path / name), Tokenizer.from_folder(tmp_path), architecture, context)
 
     return windows_of
 

@@ -21,22 +21,22 @@ def test_the_chat_prompt_matches_transformers(folder, in_settings):
         (folder / "chat_template.jinja").unlink()
         edit_json(folder / "tokenizer_config.json", chat_template=in_settings)
     expected = make_tokenizer().apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert Tokenizer(folder).encode_chat(MESSAGES) == expected
+    assert Tokenizer.from_folder(folder).encode_chat(MESSAGES) == expected
 
 
 def test_without_a_template_the_text_is_continued(folder):
     (folder / "chat_template.jinja").unlink()
-    assert Tokenizer(folder).encode_chat([{"role": "user", "content": "Once"}]) == make_tokenizer().encode(
-        "Once"
-    )
+    assert Tokenizer.from_folder(folder).encode_chat(
+        [{"role": "user", "content": "Once"}]
+    ) == make_tokenizer().encode("Once")
 
 
 def test_a_template_cannot_reach_python(folder):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__base__.__subclasses__() }}")
     with pytest.raises(AbeleError, match="chat template .* unsafe"):
-        Tokenizer(folder).encode_chat(MESSAGES)
+        Tokenizer.from_folder(folder).encode_chat(MESSAGES)
 
 
 def test_a_character_is_streamed_once_all_its_tokens_have_come(folder):
-    tokenizer = Tokenizer(folder)
-    assert list(map(tokenizer.stream(), tokenizer.encode("a€b"))) == ["a", "", "", "€", "b"]
+    tokenizer = Tokenizer.from_folder(folder)
+    assert list(map(tokenizer.stream().push, tokenizer.encode("a€b"))) == ["a", "", "", "€", "b"]

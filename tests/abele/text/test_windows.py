@@ -25,7 +25,7 @@ def test_the_pieces_give_the_tokens_of_the_whole(tmp_path, monkeypatch, style):
     trainer = trainers.BpeTrainer(vocab_size=150, special_tokens=["</s>"], show_progress=False)
     reference.train_from_iterator([TEXT], trainer)
     reference.save(str(tmp_path / "tokenizer.json"))
-    expected, tokenizer, lengths = reference.encode(TEXT).ids, Tokenizer(tmp_path), []
+    expected, tokenizer, lengths = reference.encode(TEXT).ids, Tokenizer.from_folder(tmp_path), []
 
     def encode(text, encode=tokenizer.encode):
         lengths.append(len(text))
