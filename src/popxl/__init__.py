@@ -3,8 +3,8 @@
 import inspect as _inspect
 
 from popxl import context, dtypes, errors, fp8_utils, ops, transforms, utils
+from popxl._compat import attributes as _attributes
 from popxl._compat import import_paths as _import_paths
-from popxl._ir.locating import locate_errors_of as _locate_errors_of
 from popxl.context import (
     gcg,
     get_current_graph,
@@ -69,5 +69,5 @@ from popxl.tensorlocation import (
 
 __all__ = [name for name, member in vars().items() if name[0] != "_" and not _inspect.ismodule(member)]
 
-_locate_errors_of(ops, ops.collectives, ops.var_updates, ops.subscript)
+_attributes.install()
 _import_paths.install()

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from popxl._ir.context import CONTEXT, Context
 from popxl._ir.graph import Graph
-
-if TYPE_CHECKING:
-    from popxl.ir import Ir
+from popxl.ir import Ir
 
 
 def get_current_context() -> Context:

@@ -19,10 +19,13 @@ from popxl._ir.editing import (
 from popxl._ir.effects import Effects
 from popxl._ir.gradients import GradOp, derived, linear, no_gradient, vjp
 from popxl._ir.graph import Graph
+from popxl._ir.locating import located
 from popxl._ir.op import Op
+from popxl._ir.options import SessionOptions
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl._memory import require_memory
+from popxl.ir import Ir
 from popxl.ops._rules import elementwise, like_input
 from popxl.ops._sites import operands_of, pass_operand
 from popxl.ops.arithmetic import divide
@@ -54,6 +57,7 @@ __all__ = [
     "keep_resident",
     "like_input",
     "linear",
+    "located",
     "mark_as_recomputing",
     "move_op",
     "move_tensor",
@@ -61,6 +65,7 @@ __all__ = [
     "operands_of",
     "ops_leading_to",
     "ops_of",
+    "options_of",
     "pass_operand",
     "producer",
     "remove_graph",
@@ -80,6 +85,11 @@ __all__ = [
 def graphs_of(graph: Graph) -> tuple[Graph, ...]:
     """All the graphs of the Ir that `graph` belongs to, in the order made."""
     return tuple(graph.ir._graphs.values())
+
+
+def options_of(ir: Ir) -> SessionOptions:
+    """The options that a Session of `ir` is compiled with, under PopART's names. They can be edited."""
+    return ir._options
 
 
 def ops_of(graph: Graph) -> tuple[Op, ...]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -160,12 +159,6 @@ class Ir:
         if not self._options.dotChecks and _dot.CHECKS_VARIABLE not in os.environ:
             self._options.dotChecks = {"ALL"}
         _dot.write_if_enabled(check, self._graphs.values(), self._options)
-
-    @cached_property
-    def _pb_ir(self) -> Any:
-        from popxl._compat import facades
-
-        return facades.IrFacade(self)
 
     def __eq__(self, value: object) -> bool:
         if not isinstance(value, Ir):

@@ -6,16 +6,25 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from popxl.ir import Ir
+
+class Replicated(Protocol):
+    """What a grouping knows of its Ir."""
+
+    @property
+    def replication_factor(self) -> int: ...
+
+    @property
+    def instance_replication_factor(self) -> int: ...
+
+    def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping: ...
 
 
 class ReplicaGrouping:
     """Equal groups of replicas, numbered by first appearance. Made by `Ir.replica_grouping`."""
 
-    _ir: Ir
+    _ir: Replicated
     _assignment: tuple[int, ...]
     _groups: list[list[int]]
 
@@ -23,7 +32,7 @@ class ReplicaGrouping:
         raise RuntimeError("Make a ReplicaGrouping with ir.replica_grouping(stride, group_size).")
 
     @classmethod
-    def _strided(cls, ir: Ir, stride: int, group_size: int | None) -> ReplicaGrouping:
+    def _strided(cls, ir: Replicated, stride: int, group_size: int | None) -> ReplicaGrouping:
         replicas = ir.replication_factor
         if not 0 < stride <= replicas or replicas % stride:
             raise ValueError(f"The stride ({stride}) must be a positive divisor of the {replicas} replicas.")
@@ -36,7 +45,7 @@ class ReplicaGrouping:
         return cls._assigned(ir, [r % stride + stride * (r // (stride * size)) for r in range(replicas)])
 
     @classmethod
-    def _assigned(cls, ir: Ir, assignment: Sequence[int]) -> ReplicaGrouping:
+    def _assigned(cls, ir: Replicated, assignment: Sequence[int]) -> ReplicaGrouping:
         members: dict[int, list[int]] = {}
         for replica, label in enumerate(assignment):
             members.setdefault(label, []).append(replica)
@@ -112,11 +121,6 @@ class ReplicaGrouping:
     def transpose(self) -> ReplicaGrouping:
         """The grouping that puts together the replicas of equal rank."""
         return self._assigned(self._ir, self._ranks)
-
-    def _to_variable_settings(self, retrieval_mode: str | None = None) -> Any:
-        from popxl._compat import facades
-
-        return facades.VariableSettings(self)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplicaGrouping):

@@ -327,12 +327,6 @@ class Session:
     def _set_device(self, device: DeviceInfo) -> None:
         self._device = device
 
-    @property
-    def _pb_session(self) -> Any:
-        from popxl._compat import sessions
-
-        return sessions.InferenceSession(self)
-
     def _full_input_shape(self, shape: Iterable[int]) -> Shape:
         return self._io.host_shape(shape)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import popxl
 from popxl import Tensor, extend, ops
@@ -12,10 +12,21 @@ from popxl.transforms import GradGraphInfo
 from popxl_addons._building.differentiation import differentiate, plain_grad_infos
 from popxl_addons.named_tensors import NamedTensors
 
-if TYPE_CHECKING:
-    from popxl_addons.module import Module
-
 __all__ = ["BoundGraph", "GraphWithNamedArgs"]
+
+
+class GradientSource(Protocol):
+    """What a graph asks of the module that it was traced from."""
+
+    @property
+    def implements_grad_graph(self) -> bool: ...
+
+    def create_grad_graph(
+        self,
+        fwd_graph: GraphWithNamedArgs,
+        grads_provided: Iterable[Tensor] | None,
+        grads_required: Iterable[Tensor] | None,
+    ) -> GraphWithNamedArgs: ...
 
 
 class BoundGraph:
@@ -63,7 +74,7 @@ class GraphWithNamedArgs:
         graph: popxl.Graph,
         args: NamedTensors | None = None,
         grad_graph_info: GradGraphInfo | None = None,
-        from_module: Module | None = None,
+        from_module: GradientSource | None = None,
         aux: Mapping[Any, Any] | None = None,
         called_graphs_grad_info: Mapping[Any, Any] | None = None,
     ) -> None:

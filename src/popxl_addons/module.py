@@ -10,11 +10,11 @@ from typing import Any, Literal, Self, get_args
 
 import popxl
 from popxl import ReplicaGrouping, Tensor, extend
-from popxl_addons._building.declared_gradients import create_grad_graph_info
-from popxl_addons._building.gradient_tracing import Aux, VariableGradients, trace_gradient
 from popxl_addons._building.initial_values import Source
-from popxl_addons._building.module_state import Built, CalledGraphGradients, ModuleState
-from popxl_addons._building.outlined_call import AutodiffMode, ChooseTensors, OutlinedCall
+from popxl_addons._modules.declared_gradients import create_grad_graph_info
+from popxl_addons._modules.gradient_tracing import Aux, VariableGradients, trace_gradient
+from popxl_addons._modules.module_state import Built, CalledGraphGradients, ModuleState
+from popxl_addons._modules.outlined_call import AutodiffMode, ChooseTensors, OutlinedCall
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.graph_cache import GraphCache
 from popxl_addons.named_tensors import NamedTensors

@@ -8,7 +8,7 @@ import numpy as np
 
 import popxl
 from popxl.tensor import HostTensor
-from popxl_addons._building.outlined_call import graph_arguments
+from popxl_addons._modules.outlined_call import graph_arguments
 from popxl_addons.module import Module
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.ops.streams import host_store

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from popxl._compat.op_facades import OpFacade, listed_ops, of_op
+from popxl._compat.op_facades import OpFacade, listed_ops
 from popxl._compat.patterns import Patterns, PatternsLevel
 from popxl._ir.aliasing import aliased_inputs
 from popxl._ir.editing import apply_patterns
@@ -16,12 +16,10 @@ from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
 from popxl._logging import log
+from popxl.ir import Ir
 from popxl.replica_grouping import ReplicaGrouping
 
-if TYPE_CHECKING:
-    from popxl.ir import Ir
-
-__all__ = ["GraphFacade", "IrFacade", "LocationInfo", "TensorFacade", "VariableSettings", "of_op"]
+__all__ = ["GraphFacade", "IrFacade", "LocationInfo", "TensorFacade", "VariableSettings"]
 
 
 @dataclass

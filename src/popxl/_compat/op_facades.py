@@ -3,7 +3,7 @@
 import enum
 import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from popxl import dtypes
 from popxl._ir.effects import Effects
@@ -38,16 +38,16 @@ class OpFacade:
         return self._type
 
     def getGraph(self) -> Any:
-        return self._op.graph._pb_graph
+        return cast(Any, self._op.graph)._pb_graph
 
     def getCalledGraphs(self) -> list[Any]:
-        return [graph._pb_graph for graph in self._op.graphs]
+        return [cast(Any, graph)._pb_graph for graph in self._op.graphs]
 
     def getInputTensors(self) -> list[Any]:
-        return [t._pb_tensor for t in self._op.inputs]
+        return [cast(Any, t)._pb_tensor for t in self._op.inputs]
 
     def getOutputTensors(self) -> list[Any]:
-        return [t._pb_tensor for t in self._op.outputs]
+        return [cast(Any, t)._pb_tensor for t in self._op.outputs]
 
     def modifiesIndex(self, index: int) -> bool:
         return index in self._op.marked or index in Effects().modified(self._op)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from popxl._compiler.replicas import Replicas
 from popxl._ir.deferred import Deferred, Value
 from popxl._ir.effects import Effects
 from popxl._ir.graph import Graph
@@ -18,8 +19,13 @@ from popxl._ir.op import Op
 from popxl._ir.slots import Counter, InputData, RemoteData, Slot
 from popxl._ir.transposed import as_stored
 
-if TYPE_CHECKING:
-    from popxl._compiler.scope import Scope
+
+class Scope(Protocol):
+    """What the checks use of the scope that is being lowered."""
+
+    replicas: Replicas
+    state: dict[Slot, jax.Array]
+    active: jax.Array | None
 
 
 class _Event(enum.IntEnum):

@@ -6,13 +6,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from popxl._ir.source import Source, user_source
 
 if TYPE_CHECKING:
     from popxl._ir.graph import Graph
-    from popxl.ir import Ir
+
+# `popxl.Ir` is built on this package, so the records here hold theirs without naming its class.
+Ir: TypeAlias = Any
 
 
 class Placement(NamedTuple):

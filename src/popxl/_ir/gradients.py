@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,21 @@ from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl.errors import popart_exception
 
-if TYPE_CHECKING:
-    from popxl.transforms.grad_info import GradGraphInfo
+
+class CalleeGradient(Protocol):
+    """What the rule of a call reads of a `GradGraphInfo`."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def forward_graph(self) -> Graph: ...
+
+    @property
+    def expected_inputs(self) -> Sequence[Any]: ...
+
+    @property
+    def outputs(self) -> Sequence[Tensor]: ...
 
 
 @dataclass
@@ -33,7 +46,7 @@ class GradOp:
     outputs: list[Tensor]
     # Whether each input leads to a required gradient, for rules that make several gradients in one op.
     needed: list[bool]
-    grad_infos: Mapping[Graph, GradGraphInfo]
+    grad_infos: Mapping[Graph, CalleeGradient]
 
     @property
     def output(self) -> Tensor:

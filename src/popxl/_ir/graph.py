@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from popxl._ir.context import CONTEXT
+from popxl._ir.context import CONTEXT, Ir
 from popxl._ir.tensor import Constant, Tensor
 from popxl._ir.variable import Variable
 from popxl.errors import popart_exception
 
 if TYPE_CHECKING:
     from popxl._ir.op import Op
-    from popxl.ir import Ir
 
 _hook_handles = count()
 
@@ -30,7 +29,7 @@ class Graph:
     _by_ref_inputs: set[Tensor]
     # The ops, in any graph, that call this one.
     _call_sites: list[Op]
-    _hooks: dict[int, Callable[[Any], Any]]
+    _hooks: dict[int, Callable[[Op], Any]]
     # It has a hand-written gradient, which differentiating a caller must not silently bypass.
     _needs_supplied_gradient = False
     # It repeats work of another graph on purpose, to save memory, so XLA must not merge the two.
@@ -115,7 +114,7 @@ class Graph:
     def register_op_created_hook(self, fn: Callable[[Any], Any]) -> int:
         """Call `fn(op)` after each op is added to this graph. Returns a handle for removing it."""
         handle = next(_hook_handles)
-        self._hooks[handle] = fn
+        self._hooks[handle] = lambda op: fn(op.facade())
         return handle
 
     def remove_op_created_hook(self, handle: int) -> None:
@@ -136,7 +135,7 @@ class Graph:
         for callee in dict.fromkeys(op.graphs):
             callee._call_sites.append(op)
         for hook in list(self._hooks.values()):
-            hook(op._pb_op)
+            hook(op)
 
     def _add_output(self, tensor: Tensor) -> None:
         self._outputs.append(tensor)
@@ -170,12 +169,6 @@ class Graph:
             elif callee not in done:
                 path[callee] = iter(callee.called_graphs)
         return list(done)
-
-    @property
-    def _pb_graph(self) -> Any:
-        from popxl._compat import facades
-
-        return facades.GraphFacade(self)
 
     def __enter__(self) -> Graph:
         if CONTEXT.graphs and CONTEXT.ir is not self._ir:

@@ -1,16 +1,16 @@
 """Making an error in building a program say which op, which tensors and which line of the user's."""
 
 import functools
-import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from popxl._ir.context import CONTEXT
 from popxl._ir.op import describe
 from popxl._ir.source import Source
 from popxl._ir.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def locate(error: Exception, name: str, operands: Sequence[Tensor], source: Source) -> None:
@@ -25,22 +25,11 @@ def locate(error: Exception, name: str, operands: Sequence[Tensor], source: Sour
         error.add_note(where)
 
 
-def locate_errors_of(*modules: ModuleType) -> None:
-    """Wrap the functions that `modules` export, so that their own checks of arguments are located too."""
-    wrap = functools.cache(_locating)
-    for module in modules:
-        for name in module.__all__:
-            function = getattr(module, name)
-            if inspect.isfunction(function):
-                # Its own module as well, so that it is one object by whichever path it is imported.
-                for holder in (module, sys.modules[function.__module__]):
-                    if getattr(holder, name, None) is function:
-                        setattr(holder, name, wrap(function))
+def located(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a public op, so that its own checks of its arguments name the op and the line too."""
 
-
-def _locating(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return function(*args, **kwargs)
         except Exception as error:

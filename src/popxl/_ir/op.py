@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from popxl._ir.context import Order, Placement
 from popxl._ir.graph import Graph
@@ -35,6 +35,8 @@ class Op:
     outputs: list[Tensor] = field(default_factory=list)
     # For a call site, the indices of the inputs that are marked as modified.
     marked: set[int] = field(default_factory=set)
+    # The op as PopART shows one to a program's hooks. `_compat` supplies it.
+    facade: ClassVar[Callable[[Op], Any]]
 
     @property
     def output(self) -> Tensor:
@@ -68,12 +70,6 @@ class Op:
     def describe(self) -> str:
         """The operands, and the line that built the op, for an error message."""
         return describe(self.primitive.name, self.inputs, self.source)
-
-    @property
-    def _pb_op(self) -> Any:
-        from popxl._compat import facades
-
-        return facades.of_op(self)
 
     def __repr__(self) -> str:
         return f"{self.primitive.name}.{self.id}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +13,8 @@ from popxl import dtypes
 if TYPE_CHECKING:
     from popxl._ir.tensor import Tensor
 
-
-def _ops() -> Any:
-    # The ops are written in terms of tensors, so they can only be imported once in use.
-    from popxl import ops
-
-    return ops
+# The ops are written in terms of tensors, so `popxl.ops` enters them here as it is imported.
+OPS = SimpleNamespace()
 
 
 def _power_operand(t: Tensor, other: Any) -> Tensor:
@@ -29,7 +26,7 @@ def _power_operand(t: Tensor, other: Any) -> Tensor:
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def operator(self: Tensor, other: Any) -> Tensor:
         other = _power_operand(self, other) if name == "pow" else self._ensure_tensor(other)
-        return getattr(_ops(), name)(*((other, self) if reflected else (self, other)))
+        return getattr(OPS, name)(*((other, self) if reflected else (self, other)))
 
     return operator
 
@@ -50,17 +47,17 @@ class TensorOperators:
     __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
 
     def __iadd__(self: Any, other: Any) -> Tensor:
-        _ops().add_(self, self._ensure_tensor(other))
+        OPS.add_(self, self._ensure_tensor(other))
         return self
 
     def __neg__(self) -> Tensor:
-        return _ops().negate(self)
+        return OPS.negate(self)
 
     def __invert__(self) -> Tensor:
-        return _ops().logical_not(self)
+        return OPS.logical_not(self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return _ops().subscript.getitem(self, key)
+        return OPS.subscript.getitem(self, key)
 
     # Without these, Python would iterate through `__getitem__`, adding ops as it went.
     __iter__ = None
@@ -70,49 +67,49 @@ class TensorOperators:
     @property
     def T(self) -> Tensor:
         """A copy with the axes reversed."""
-        return _ops().transpose(self)
+        return OPS.transpose(self)
 
     @property
     def T_(self) -> Tensor:
         """A view with the axes reversed."""
-        return _ops().transpose_(self)
+        return OPS.transpose_(self)
 
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
         """A copy with the axes permuted; by default, reversed."""
-        return _ops().transpose(self, permutation)
+        return OPS.transpose(self, permutation)
 
     def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
         """A view with the axes permuted; by default, reversed."""
-        return _ops().transpose_(self, permutation)
+        return OPS.transpose_(self, permutation)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
         """A copy in another shape, of which one extent may be -1."""
-        return _ops().reshape(self, shape)
+        return OPS.reshape(self, shape)
 
     def reshape_(self, shape: Iterable[int]) -> Tensor:
         """A view in another shape, of which one extent may be -1."""
-        return _ops().reshape_(self, shape)
+        return OPS.reshape_(self, shape)
 
     def flatten(self) -> Tensor:
         """A copy of shape `(nelms,)`."""
-        return _ops().flatten(self)
+        return OPS.flatten(self)
 
     def flatten_(self) -> Tensor:
         """A view of shape `(nelms,)`."""
-        return _ops().flatten_(self)
+        return OPS.flatten_(self)
 
     def detach(self) -> Tensor:
         """A copy through which no gradient flows."""
-        return _ops().detach(self)
+        return OPS.detach(self)
 
     def detach_(self) -> Tensor:
         """A view through which no gradient flows."""
-        return _ops().detach_(self)
+        return OPS.detach_(self)
 
     def diag(self) -> Tensor:
         """The diagonal of a matrix, of shape `(min(rows, columns),)`."""
-        return _ops().subscript.diagonal(self)
+        return OPS.subscript.diagonal(self)
 
     def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
         """A copy placed on IPU `destination`."""
-        return _ops().ipu_copy(self, destination, source)
+        return OPS.ipu_copy(self, destination, source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from popxl._ir.checks import check_membership, check_placement
 from popxl._ir.context import CONTEXT
@@ -13,10 +13,6 @@ from popxl._ir.locating import locate
 from popxl._ir.op import Op
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
-
-if TYPE_CHECKING:
-    from popxl._ir.effects import Effects
-    from popxl._ir.slots import Slot
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +36,11 @@ class Primitive:
         contextual: `lower` is `(scope: Scope, op, *arrays)`, to reach state, replicas or graphs.
         accepts_deferred: `lower` may be given `Deferred` values instead of arrays.
         in_place: The first output overwrites the first input, and is an alias of it.
-        modifies: `(op, effects)` to the indices of any other inputs that it overwrites. `lower`
+        modifies: `(op, effects: Effects)` to the indices of any other inputs that it overwrites. `lower`
             returns their new values after the outputs.
         write_back: Makes the output a view. `(new_output, *arrays, **keywords)` to the new values
             of all the inputs, after a write to the view.
-        slots: `(op)` to the hidden state that it uses through its scope.
+        slots: `(op)` to the `Slot`s of hidden state that it uses through its scope.
         same_placement: The inputs must be on one IPU and tile set.
         saves_all: Autodiff saves every input and output, whatever `grad` reads, because programs
             count the outputs that it adds.
@@ -62,9 +58,9 @@ class Primitive:
     contextual: bool = False
     accepts_deferred: bool = False
     in_place: bool = False
-    modifies: Callable[[Op, Effects], Sequence[int]] | None = None
+    modifies: Callable[[Op, Any], Sequence[int]] | None = None
     write_back: Callable[..., Sequence[Any]] | None = None
-    slots: Callable[[Op], Iterable[Slot]] | None = None
+    slots: Callable[[Op], Iterable[Any]] | None = None
     same_placement: bool = True
     saves_all: bool = False
     mirrors_outputs: bool = False

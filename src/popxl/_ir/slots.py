@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-if TYPE_CHECKING:
-    from popxl._ir.op import Op
-    from popxl._ir.tensor import Constant
-    from popxl.remote_buffer import RemoteBuffer
-    from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from popxl._ir.op import Op
+from popxl._ir.remote_buffer import RemoteBuffer
+from popxl._ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from popxl._ir.tensor import Constant
 
 
 @dataclass(frozen=True)

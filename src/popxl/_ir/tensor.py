@@ -10,7 +10,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._host_data import aligned_copy
-from popxl._ir.context import CONTEXT, Placement
+from popxl._ir.context import CONTEXT, Ir, Placement
 from popxl._ir.operators import TensorOperators
 from popxl._ir.spec import Shape, TensorSpec, as_shape
 from popxl.errors import UndefinedValue
@@ -19,7 +19,6 @@ from popxl.utils import to_numpy
 if TYPE_CHECKING:
     from popxl._ir.graph import Graph
     from popxl._ir.op import Op
-    from popxl.ir import Ir
 
 
 class Tensor(TensorOperators):
@@ -140,19 +139,6 @@ class Tensor(TensorOperators):
     def in_sync_with_ipu(self) -> bool:
         """Whether the host copy is current: false for a variable between a run and the next fetch."""
         return True
-
-    @property
-    def location_info(self) -> Any:
-        """Whether this is a remote or sharded variable, and where it is kept."""
-        from popxl._compat import facades
-
-        return facades.LocationInfo(self)
-
-    @property
-    def _pb_tensor(self) -> Any:
-        from popxl._compat import facades
-
-        return facades.TensorFacade(self)
 
     def _ensure_tensor(self, value: Any, dtype: dtypes.dtype | None = None) -> Tensor:
         """`value` if it is a Tensor, otherwise a constant of `dtype`, by default this tensor's."""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from popxl._host_data import aligned_copy
+from popxl._ir.remote_buffer import RemoteBuffer
 from popxl._ir.spec import Shape
 from popxl._ir.tensor import HostBacked, Tensor
 from popxl.replica_grouping import ReplicaGrouping
-
-if TYPE_CHECKING:
-    from popxl.remote_buffer import RemoteBuffer
 
 
 class RemoteEntry(NamedTuple):

@@ -2,6 +2,7 @@
 
 import inspect as _inspect
 
+from popxl._ir.operators import OPS as _FOR_OPERATORS
 from popxl.ops import collectives, subscript, utils, var_updates
 from popxl.ops.arithmetic import *
 from popxl.ops.branches import *
@@ -31,3 +32,5 @@ from popxl.ops.windows import *
 # Without this, a star import would bring in submodules too, such as `random`.
 __all__ = [name for name, member in vars().items() if name[0] != "_" and not _inspect.ismodule(member)]
 __all__ += ["collectives", "var_updates"]
+
+vars(_FOR_OPERATORS).update({name: globals()[name] for name in [*__all__, "subscript"]})

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from popxl._ir.gradients import GradOp, derived
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
@@ -97,46 +98,55 @@ SCALED_ADD = Primitive("ScaledAdd", _scaled_sum_spec, _scaled_sum, numeric=True)
 SCALED_ADD_ = SCALED_ADD.as_modifier("ScaledAddLhsInplace")
 
 
+@located
 def add(lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs + rhs`, broadcast as in NumPy."""
     return ADD(lhs, rhs)
 
 
+@located
 def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Add `rhs`, which must broadcast to the shape of `lhs`, into `lhs`. Returns an alias of `lhs`."""
     return ADD_(lhs, rhs)
 
 
+@located
 def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs - rhs`, broadcast as in NumPy."""
     return SUB(lhs, rhs)
 
 
+@located
 def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs * rhs`, broadcast as in NumPy."""
     return MUL(lhs, rhs)
 
 
+@located
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs / rhs`, broadcast as in NumPy. Integers give integers, truncated toward zero."""
     return DIV(lhs, rhs)
 
 
+@located
 def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
     """The remainder of `lhs / rhs` with the sign of `lhs`, broadcast as in NumPy. `rhs` has no gradient."""
     return FMOD(lhs, rhs)
 
 
+@located
 def negate(t: Tensor) -> Tensor:
     """`-t`, of the same shape."""
     return NEGATE(t)
 
 
+@located
 def pow(t: Tensor, e: Tensor | float) -> Tensor:
     """`t` to the power `e`, broadcast as in NumPy. A number `e` is converted to the dtype of `t`."""
     return POW(t, required_tensor(t)._ensure_tensor(e))
 
 
+@located
 def maximum(*ts: Tensor) -> Tensor:
     """The largest of `ts` at each place, broadcast as in NumPy. Each that ties gets the whole gradient."""
     if not ts:
@@ -144,6 +154,7 @@ def maximum(*ts: Tensor) -> Tensor:
     return MAXIMUM(*ts)
 
 
+@located
 def scaled_add(X: Tensor, Y: Tensor, a: Tensor | float = 1.0, b: Tensor | float = 1.0) -> Tensor:
     """`a * X + b * Y` for `X` and `Y` of one shape, and scalars `a` and `b`.
 
@@ -152,6 +163,7 @@ def scaled_add(X: Tensor, Y: Tensor, a: Tensor | float = 1.0, b: Tensor | float 
     return SCALED_ADD(X, Y, a=parameter(a), b=parameter(b))
 
 
+@located
 def scaled_add_(X: Tensor, Y: Tensor, a: Tensor | float = 1.0, b: Tensor | float = 1.0) -> Tensor:
     """`scaled_add` written into `X`. Returns an alias of `X`."""
     return SCALED_ADD_(X, Y, a=parameter(a), b=parameter(b))

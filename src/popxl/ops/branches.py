@@ -12,6 +12,7 @@ from popxl._compiler.scope import Scope
 from popxl._ir.deferred import Value, dense
 from popxl._ir.gradients import GradOp
 from popxl._ir.graph import Graph
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
@@ -169,6 +170,7 @@ def _infer(
 IF = Primitive("If", _infer, _lower, grad=_grad, contextual=True, accepts_deferred=True, same_placement=False)
 
 
+@located
 def conditional_with_info(
     cond: Tensor,
     then_branch: Graph,
@@ -211,6 +213,7 @@ def _or_empty(inputs: Iterable[Any] | None) -> Iterable[Any]:
     return () if inputs is None else inputs
 
 
+@located
 def conditional(
     cond: Tensor,
     then_branch: Graph,

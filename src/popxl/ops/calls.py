@@ -5,22 +5,20 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from popxl._compiler.scope import Scope
 from popxl._ir.deferred import Value
 from popxl._ir.effects import Effects
-from popxl._ir.gradients import GradOp
+from popxl._ir.gradients import CalleeGradient, GradOp
 from popxl._ir.graph import Graph
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor, Unconnected
 from popxl.errors import popart_internal_exception
 from popxl.ops._call_arguments import check_like_inputs, match_arguments
 from popxl.ops.copies import init
-
-if TYPE_CHECKING:
-    from popxl.transforms.grad_info import GradGraphInfo
 
 __all__ = ["CallSiteInfo", "call", "call_with_info"]
 
@@ -30,10 +28,6 @@ class CallSiteInfo:
 
     def __init__(self, op: Op) -> None:
         self._site = op
-
-    @property
-    def _op(self) -> Any:
-        return self._site._pb_op
 
     @property
     def called_graph(self) -> Graph:
@@ -128,7 +122,7 @@ def _lower(scope: Scope, op: Op, *inputs: Value) -> list[Value]:
 
 
 def gradient_arguments(
-    info: GradGraphInfo, inputs: Sequence[Tensor], outputs: Sequence[Tensor], dys: Sequence[Tensor | None]
+    info: CalleeGradient, inputs: Sequence[Tensor], outputs: Sequence[Tensor], dys: Sequence[Tensor | None]
 ) -> list[Tensor]:
     """What to pass to a gradient graph, given a forward site's tensors and the gradients of its outputs."""
     graph = info.forward_graph
@@ -147,7 +141,7 @@ def gradient_arguments(
     ]
 
 
-def gradient_positions(info: GradGraphInfo) -> list[int | None]:
+def gradient_positions(info: CalleeGradient) -> list[int | None]:
     """For each input of the forward graph, the output of the gradient graph that is its gradient."""
     positions = {t: index for index, t in enumerate(info.outputs[: len(info.graph._outputs)])}
     return [positions.get(t) for t in info.forward_graph._inputs]
@@ -180,6 +174,7 @@ def _add_call(graph: Graph, arguments: Sequence[Tensor]) -> CallSiteInfo:
     return site
 
 
+@located
 def call_with_info(
     graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None, check_inputs: bool = True
 ) -> CallSiteInfo:
@@ -189,6 +184,7 @@ def call_with_info(
     return _add_call(graph, arguments)
 
 
+@located
 def call(graph: Graph, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None) -> tuple[Tensor, ...]:
     """Run `graph`, and return a tuple with a copy of each of its outputs.
 

@@ -9,6 +9,7 @@ from abele_kernels import ConvGeometry, conv_data_gradient, conv_weight_gradient
 from popxl import dtypes
 from popxl._compiler.scope import widened
 from popxl._ir.gradients import GradOp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -112,6 +113,7 @@ WEIGHT_GRAD = Primitive("ConvWeightsGrad", _given_spec, _weight_grad, grad=_grad
 CONV_TRANSPOSE = Primitive("ConvTranspose", _conv_transpose_spec, _conv_transpose, numeric=True)
 
 
+@located
 def conv(
     t: Tensor,
     weight: Tensor,
@@ -143,6 +145,7 @@ def conv(
     )
 
 
+@located
 def conv_transpose(
     t: Tensor,
     weight: Tensor,

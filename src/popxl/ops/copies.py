@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from popxl import dtypes
 from popxl._ir.context import CONTEXT, Placement
 from popxl._ir.deferred import Deferred, Value
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec, as_shape
 from popxl._ir.tensor import Tensor
@@ -51,6 +52,7 @@ CAST = Primitive(
 )
 
 
+@located
 def identity(t: Tensor, output_name: str | None = None) -> Tensor:
     """A copy of `t`, named `output_name`."""
     return IDENTITY(t, name=output_name or f"identity_{required_tensor(t).name}")
@@ -59,16 +61,19 @@ def identity(t: Tensor, output_name: str | None = None) -> Tensor:
 rename = identity
 
 
+@located
 def detach(t: Tensor) -> Tensor:
     """A copy of `t` through which no gradient flows."""
     return DETACH(t)
 
 
+@located
 def detach_(t: Tensor) -> Tensor:
     """A view of the whole of `t` through which no gradient flows."""
     return DETACH_(t)
 
 
+@located
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
     """A copy of `t` in another dtype, of the same shape. Floats are truncated to integers."""
     if not isinstance(data_type, dtypes.dtype):
@@ -78,6 +83,7 @@ def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
     return CAST(t, source=required_tensor(t).dtype, target=data_type, name=f"{t.name}_{data_type.name}")
 
 
+@located
 def init(
     shape: Iterable[int],
     dtype: dtypes.dtype,
@@ -92,6 +98,7 @@ def init(
     return INIT(spec=spec, name=name, hints={"init_type": init_type})
 
 
+@located
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     """A copy of `t` that is recorded as being on IPU `destination`. No gradient flows through it."""
     placement = required_tensor(t)._find_placement()
@@ -107,6 +114,7 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     return copy
 
 
+@located
 def io_tile_copy(t: Tensor) -> Tensor:
     """A copy of `t` that is recorded as being on the other tile set. No gradient flows through it."""
     source = required_tensor(t)._find_placement() or CONTEXT.placement

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from popxl._ir.gradients import GradOp, derived
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl.ops._rules import elementwise, like_input, required_tensor
@@ -90,101 +91,121 @@ SWISH_ = SWISH.as_modifier()
 INCREMENT_MOD_ = INCREMENT_MOD.as_modifier()
 
 
+@located
 def abs(t: Tensor) -> Tensor:
     """The magnitude of each element, in the shape of `t`."""
     return ABS(t)
 
 
+@located
 def sign(t: Tensor) -> Tensor:
     """-1, 0 or 1 for each element, and 0 for NaN, in the shape of `t`. The gradient is zero."""
     return SIGN(t)
 
 
+@located
 def floor(t: Tensor) -> Tensor:
     """Each element rounded down, in the shape and dtype of `t`. The gradient is zero."""
     return FLOOR(t)
 
 
+@located
 def ceil(t: Tensor) -> Tensor:
     """Each element rounded up, in the shape and dtype of `t`. The gradient is zero."""
     return CEIL(t)
 
 
+@located
 def sin(t: Tensor) -> Tensor:
     """The sine of each element, taken as radians, in the shape of `t`."""
     return SIN(t)
 
 
+@located
 def cos(t: Tensor) -> Tensor:
     """The cosine of each element, taken as radians, in the shape of `t`."""
     return COS(t)
 
 
+@located
 def tanh(t: Tensor) -> Tensor:
     """The hyperbolic tangent of each element, in the shape of `t`."""
     return TANH(t)
 
 
+@located
 def exp(t: Tensor) -> Tensor:
     """e to the power of each element, in the shape of `t`."""
     return EXP(t)
 
 
+@located
 def exp_(t: Tensor) -> Tensor:
     """`exp` written into `t`. Returns an alias of `t`."""
     return EXP_(t)
 
 
+@located
 def log(t: Tensor) -> Tensor:
     """The natural logarithm of each element, NaN for a negative one, in the shape of `t`."""
     return LOG(t)
 
 
+@located
 def log2(t: Tensor) -> Tensor:
     """`log(t) / log(2)`, in the shape of `t`. Each step is rounded to its dtype."""
     return LOG(t) / LOG(t._ensure_tensor(2))
 
 
+@located
 def sqrt(t: Tensor) -> Tensor:
     """The square root of each element, NaN for a negative one, in the shape of `t`."""
     return SQRT(t)
 
 
+@located
 def relu(t: Tensor) -> Tensor:
     """`t` with its negative elements set to zero. The gradient at zero is zero."""
     return RELU(t)
 
 
+@located
 def relu_(t: Tensor) -> Tensor:
     """`relu` written into `t`. Returns an alias of `t`."""
     return RELU_(t)
 
 
+@located
 def gelu(t: Tensor) -> Tensor:
     """The Gaussian error linear unit by its tanh approximation, in the shape of `t`."""
     return GELU(t)
 
 
+@located
 def gelu_(t: Tensor) -> Tensor:
     """`gelu` written into `t`. Returns an alias of `t`."""
     return GELU_(t)
 
 
+@located
 def geluerf(t: Tensor) -> Tensor:
     """The exact Gaussian error linear unit, `x Φ(x)`, in the shape of `t`."""
     return GELU_ERF(t)
 
 
+@located
 def geluerf_(t: Tensor) -> Tensor:
     """`geluerf` written into `t`. Returns an alias of `t`."""
     return GELU_ERF_(t)
 
 
+@located
 def swish(t: Tensor) -> Tensor:
     """`x / (1 + exp(-x))` for each element, also known as SiLU, in the shape of `t`."""
     return SWISH(t)
 
 
+@located
 def swish_(t: Tensor) -> Tensor:
     """`swish` written into `t`. Returns an alias of `t`."""
     return SWISH_(t)
@@ -199,6 +220,7 @@ def _bound(number: float, dtype: np.dtype) -> np.generic:
         return dtype.type(number)
 
 
+@located
 def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Tensor:
     """`t` limited to the range from `min` to `max`, in the same shape.
 
@@ -212,11 +234,13 @@ def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Te
 clamp = clip
 
 
+@located
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     """`fmod(t + increment, modulus)` in the shape and dtype of `t`. No gradient flows through it."""
     return INCREMENT_MOD(t, increment=increment, modulus=modulus)
 
 
+@located
 def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
     """`increment_mod` written into `t`. Returns an alias of `t`."""
     return INCREMENT_MOD_(t, increment=increment, modulus=modulus)

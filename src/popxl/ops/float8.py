@@ -10,6 +10,7 @@ from jax import lax
 from popxl import _float8, dtypes
 from popxl._compiler.scope import Scope
 from popxl._ir.gradients import no_gradient
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.slots import Fault
@@ -115,6 +116,7 @@ def _cast(primitive: Primitive, t: Tensor, log2_scale: Tensor, target: dtypes.dt
     return primitive(t, log2_scale, target=target, name=f"{required_tensor(t).name}_{target.name}")
 
 
+@located
 def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
     """`t * 2 ** log2_scale`, of the same shape, rounded to a float8 type. Overflow gives NaN.
 
@@ -126,6 +128,7 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype
     return _cast(CAST_TO_FLOAT8, t, log2_scale, data_type)
 
 
+@located
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
     """Float8 `t` times `2 ** log2_scale`, of the same shape, as float16 or float32.
 
@@ -136,6 +139,7 @@ def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dty
     return _cast(CAST_FROM_FLOAT8, t, log2_scale, data_type)
 
 
+@located
 def matmul_pow2scaled(
     lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None = None
 ) -> Tensor:
@@ -145,6 +149,7 @@ def matmul_pow2scaled(
     return SCALED_MATMUL(lhs, rhs, log2_scale, hints=hints)
 
 
+@located
 def conv_pow2scaled(
     t: Tensor,
     weight: Tensor,
@@ -164,6 +169,7 @@ def conv_pow2scaled(
     return SCALED_CONV(t, weight, log2_scale, sliding=sliding, groups=int(groups), hints=hints)
 
 
+@located
 def conv_transpose_pow2scaled(
     t: Tensor,
     weight: Tensor,

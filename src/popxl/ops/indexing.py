@@ -9,6 +9,7 @@ from jax import lax
 from popxl._compiler.scope import widened
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.gradients import GradOp, vjp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import HostBacked, Tensor
@@ -101,6 +102,7 @@ def _apply_gather(
     return primitive(t, indices, axis=axis, extent=t.shape[axis], grouped=group_size > 1, hints=hints)
 
 
+@located
 def gather(
     t: Tensor,
     indices: Tensor,
@@ -116,6 +118,7 @@ def gather(
     return _apply_gather(GATHER, t, indices, axis, 1, available_memory_proportion, zero_OOR)
 
 
+@located
 def tied_gather(
     t: Tensor,
     indices: Tensor,
@@ -127,6 +130,7 @@ def tied_gather(
     return _apply_gather(TIED_GATHER, t, indices, axis, 1, available_memory_proportion, zero_OOR)
 
 
+@located
 def groupedgather(
     t: Tensor,
     indices: Tensor,
@@ -143,6 +147,7 @@ def groupedgather(
     return _apply_gather(GATHER, t, indices, axis, group_size, available_memory_proportion, zero_OOR)
 
 
+@located
 def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
     """The indices `t` spread over a new `axis` of extent `num_classes`, filled from `values = [off, on]`.
 

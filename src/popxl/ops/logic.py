@@ -8,6 +8,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._ir.gradients import GradOp, no_gradient
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
@@ -83,46 +84,55 @@ def zeroed_where(mask: Tensor, t: Tensor) -> Tensor:
     return WHERE(mask, _zero(t), t)
 
 
+@located
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs == rhs` as bools, broadcast as in NumPy."""
     return EQUAL(lhs, rhs)
 
 
+@located
 def greater(input: Tensor, other: Tensor) -> Tensor:
     """`input > other` as bools, broadcast as in NumPy."""
     return GREATER(input, other)
 
 
+@located
 def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Whether both are non-zero, broadcast as in NumPy."""
     return AND(*_as_bools(lhs=lhs, rhs=rhs))
 
 
+@located
 def logical_or(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Whether either is non-zero, broadcast as in NumPy."""
     return OR(*_as_bools(lhs=lhs, rhs=rhs))
 
 
+@located
 def logical_not(t: Tensor) -> Tensor:
     """Whether each element is zero, in the shape of `t`."""
     return NOT(*_as_bools(t=t))
 
 
+@located
 def isnan(t: Tensor) -> Tensor:
     """Whether each element is NaN, in the shape of `t`."""
     return IS_NAN(t)
 
 
+@located
 def isinf(t: Tensor) -> Tensor:
     """Whether each element is an infinity of either sign, in the shape of `t`."""
     return IS_INF(t)
 
 
+@located
 def isfinite(t: Tensor) -> Tensor:
     """Whether each element is neither NaN nor infinite, in the shape of `t`."""
     return identity(NOT(OR(IS_NAN(t), IS_INF(t))), f"{t.name}_isfinite")
 
 
+@located
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     """`lhs` where `condition` is non-zero and `rhs` elsewhere. All three are broadcast as in NumPy."""
     check_operands(condition=condition, lhs=lhs, rhs=rhs)

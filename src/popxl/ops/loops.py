@@ -14,6 +14,7 @@ from popxl._ir.context import CONTEXT
 from popxl._ir.deferred import Value, dense
 from popxl._ir.effects import Effects
 from popxl._ir.graph import Graph
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
@@ -122,6 +123,7 @@ def _wrap(body: Graph, arguments: Sequence[Tensor]) -> Graph:
     return wrapper
 
 
+@located
 def repeat_with_info(
     graph: Graph,
     repeat_count: int,
@@ -145,6 +147,7 @@ def repeat_with_info(
     )
 
 
+@located
 def repeat(
     graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: Mapping[Tensor, Any] | None = None
 ) -> tuple[Tensor, ...]:

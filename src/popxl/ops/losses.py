@@ -8,6 +8,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._ir.gradients import GradOp, derived
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
@@ -115,6 +116,7 @@ NLL_GRAD = Primitive("NllGrad", like_input, _nll_gradient, grad=derived(0, 2), w
 NLL_WITH_SOFTMAX_GRAD = Primitive("NlllWithSoftmaxGradDirect", _fused_specs, _fused, widen=True)
 
 
+@located
 def nll_loss(
     probs: Tensor,
     labels: Tensor,
@@ -134,6 +136,7 @@ def nll_loss(
     )
 
 
+@located
 def nll_loss_with_softmax_grad(
     probs: Tensor,
     labels: Tensor,

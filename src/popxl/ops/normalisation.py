@@ -8,6 +8,7 @@ from jax import lax
 
 from popxl import dtypes
 from popxl._ir.gradients import GradOp, derived, no_gradient
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
@@ -106,6 +107,7 @@ GROUP_NORM_GRAD = Primitive(
 BATCH_NORM = Primitive("BatchNormalization", _batch_norm_spec, _batch_norm, grad=no_gradient, widen=True)
 
 
+@located
 def group_norm(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-05) -> Tensor:
     """`t`, of shape `(N, C, ...)`, standardised, then scaled and shifted by `(C,)` parameters.
 
@@ -116,6 +118,7 @@ def group_norm(t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: fl
     return GROUP_NORM(t, weight, bias, num_groups=int(num_groups), eps=float(eps), name=names)
 
 
+@located
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-05) -> Tensor:
     """`group_norm` with one group: for `(rows, features)` data and `(features,)` parameters, a layer norm.
 
@@ -124,6 +127,7 @@ def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-05) -> T
     return group_norm(t, weight, bias, 1, eps)
 
 
+@located
 def batch_norm_inference(
     t: Tensor,
     scale: Tensor,

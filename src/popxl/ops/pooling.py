@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from popxl._ir.gradients import derived, linear
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -125,6 +126,7 @@ def _geometry(
     return {"sliding": tuple(sliding), "extents": tuple(extents), "unsupported": unsupported}
 
 
+@located
 def average_pool(
     t: Tensor,
     kernel_size: Sequence[int],
@@ -148,6 +150,7 @@ def average_pool(
     return AVERAGE_POOL(t, **_geometry(t, kernel_size, *settings))
 
 
+@located
 def max_pool(
     t: Tensor,
     kernel_size: Sequence[int],

@@ -14,6 +14,7 @@ from popxl import dtypes
 from popxl._compiler.scope import Scope
 from popxl._float8 import decode
 from popxl._ir.gradients import GradOp
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.slots import Counter
@@ -108,6 +109,7 @@ PRINT = Primitive(
 )
 
 
+@located
 def print_tensor(
     t: Tensor,
     title: str | None = None,

@@ -12,6 +12,7 @@ from popxl._compiler.scope import widened
 from popxl._ir.context import CONTEXT
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.gradients import GradOp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -134,6 +135,7 @@ def _grad(op: GradOp, dy: Tensor) -> tuple[Tensor, Tensor]:
 MATMUL = Primitive("MatMul", _infer, _matmul, grad=_grad, numeric=True, accepts_deferred=True)
 
 
+@located
 def matmul(
     lhs: Tensor,
     rhs: Tensor,

@@ -9,6 +9,7 @@ from jax.scipy.special import ndtri
 from popxl import dtypes
 from popxl._compiler import random_bits
 from popxl._ir.gradients import GradOp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -83,6 +84,7 @@ RANDOM_NORMAL = Primitive(
 MODIFY_RANDOM_SEED = Primitive("ModifyRandomSeed", _derived_seed_spec, _derived_seed)
 
 
+@located
 def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
     """`t`, of any shape, with each element zeroed with probability `p` and the rest divided by `1 - p`.
 
@@ -91,11 +93,13 @@ def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
     return DROPOUT(t, seed_tensor, p=float(p))
 
 
+@located
 def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: float) -> Tensor:
     """`dropout` with probability `ratio` and one mask of `shape`, which is broadcast to that of `t`."""
     return SHAPED_DROPOUT(t, seed_tensor, p=float(ratio), shape=tuple(map(int, shape)))
 
 
+@located
 def random_uniform(
     seed_tensor: Tensor,
     shape: Iterable[int],
@@ -108,6 +112,7 @@ def random_uniform(
     return RANDOM_UNIFORM(seed_tensor, shape=extents, dtype=dtype, low=float(low), high=float(high))
 
 
+@located
 def random_normal(
     seed_tensor: Tensor,
     shape: Iterable[int],
@@ -125,6 +130,7 @@ def create_random_seed(seed: Tensor, modifier: Tensor) -> Tensor:
     return MODIFY_RANDOM_SEED(seed, modifier)
 
 
+@located
 def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
     """`n` unrelated seeds of shape `(2,)`. The one at an index does not depend on `n`."""
     return tuple(create_random_seed(seed, constant(i, dtypes.uint32, name="seed_modifier")) for i in range(n))

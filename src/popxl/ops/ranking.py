@@ -12,6 +12,7 @@ from jax import lax
 
 from popxl import dtypes
 from popxl._ir.gradients import GradOp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -105,16 +106,19 @@ MEDIAN = Primitive(
 HISTOGRAM = Primitive("Histogram", _bins, _histogram)
 
 
+@located
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
     """The int32 position of the first largest element along `dim`, which `keepdim` leaves with extent 1."""
     return ARGMAX(t, axis=checked_axis(dim, required_tensor(t).rank), keepdims=keepdim)
 
 
+@located
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
     """The int32 position of the first smallest element along `dim`, which `keepdim` leaves with extent 1."""
     return ARGMIN(t, axis=checked_axis(dim, required_tensor(t).rank), keepdims=keepdim)
 
 
+@located
 def topk(
     t: Tensor,
     k: int,
@@ -133,11 +137,13 @@ def topk(
     return values, indices
 
 
+@located
 def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The middle element over all of `axis`, or the lower of the middle two, shaped as by `sum`."""
     return MEDIAN(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def histogram(t: Tensor, levels: Iterable[float], absolute_of_input: bool) -> Tensor:
     """How many elements, or magnitudes, fall between neighbouring `levels`, as `(len(levels) + 1,)` uint32.
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from popxl import dtypes
 from popxl._compiler.lost_nan import with_harmless_maxima
 from popxl._ir.gradients import GradOp, derived, linear
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -120,67 +121,80 @@ SOFTMAX = Primitive(
 )
 
 
+@located
 def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum over `axis`, by default all axes, which are dropped or with `keepdims` left with extent 1."""
     return SUM(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean over `axis`, shaped as by `sum`. Integers give integers, truncated toward zero."""
     return MEAN(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def prod(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The product over `axis`, shaped as by `sum`."""
     return PROD(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element over `axis`, shaped as by `sum`. Each that ties gets the whole gradient."""
     return MAX(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element over `axis`, shaped as by `sum`. Each that ties gets the whole gradient."""
     return MIN(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum of magnitudes over `axis`, shaped as by `sum`."""
     return L1(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The Euclidean norm over `axis`, shaped as by `sum`. Where it is zero, its gradient is NaN."""
     return L2(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def sumsquare(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum of squares over `axis`, shaped as by `sum`."""
     return SUM_SQUARE(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The logarithm of the sum over `axis`, shaped as by `sum`."""
     return LOG_SUM(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(t)))` over `axis`, shaped as by `sum`. Large elements do not overflow."""
     return LOG_SUM_EXP(t, axis=resolved_axes(t, axis), keepdims=keepdims)
 
 
+@located
 def lamb_square(t: Tensor) -> Tensor:
     """The sum of the squares of all of `t`, as a float32 scalar. No gradient flows through it."""
     return LAMB_SQUARE(t)
 
 
+@located
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
     """The running sum along `dim`, each element included, in the shape of `t`."""
     # Programs that count a graph's tensors expect a constant for the axis.
     return CUMSUM(t, required_tensor(t)._ensure_tensor(dim, dtypes.int32), axis=dim)
 
 
+@located
 def softmax(t: Tensor, axis: int) -> Tensor:
     """`exp(t)`, in the same shape, scaled to sum to 1 over all the axes from `axis` to the last together.
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from popxl._ir.gradients import linear, vjp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -146,6 +147,7 @@ ROI_ALIGN = Primitive(
 )
 
 
+@located
 def interpolate(
     t: Tensor,
     scale_factor: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
@@ -170,6 +172,7 @@ def interpolate(
     )
 
 
+@located
 def roi_align(
     t: Tensor,
     rois: Tensor,

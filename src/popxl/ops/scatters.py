@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from popxl._ir.gradients import GradOp, vjp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -137,6 +138,7 @@ def _check_corner(indices: Shape, source: Shape) -> None:
         raise popart_exception(f"Indices of shape {indices} must fit inside the data's {source}.")
 
 
+@located
 def scatter(
     t: Tensor,
     indices: Tensor,
@@ -157,6 +159,7 @@ def scatter(
     return SCATTER(t, indices, values, axis=axis, grouped=False, hints=hints)
 
 
+@located
 def scatter_reduce(
     data: Tensor,
     indices: Tensor,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -71,26 +72,31 @@ def _resolved_permutation(t: Tensor, permutation: Iterable[int] | None) -> Shape
     return tuple(axis + rank if axis < 0 else axis for axis in axes)
 
 
+@located
 def reshape(t: Tensor, shape: Iterable[int]) -> Tensor:
     """A copy of `t` in `shape`, in row-major order. One extent may be -1, for whatever is left."""
     return RESHAPE(t, shape=_resolved_shape(t, shape))
 
 
+@located
 def reshape_(t: Tensor, shape: Iterable[int]) -> Tensor:
     """`reshape` as a view of `t`. No gradient flows through it."""
     return RESHAPE_(t, shape=_resolved_shape(t, shape))
 
 
+@located
 def flatten(t: Tensor) -> Tensor:
     """A copy of `t` of shape `(t.nelms,)`."""
     return reshape(t, (-1,))
 
 
+@located
 def flatten_(t: Tensor) -> Tensor:
     """A view of `t` of shape `(t.nelms,)`. No gradient flows through it."""
     return reshape_(t, (-1,))
 
 
+@located
 def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Tensor:
     """A copy of `t` without the given axes, which must have extent 1; by default, without all such axes."""
     shape = required_tensor(t).shape
@@ -103,11 +109,13 @@ def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Tensor:
     return RESHAPE(t, shape=tuple(extent for axis, extent in enumerate(shape) if axis not in dropped))
 
 
+@located
 def transpose(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
     """A copy of `t` whose axis `i` is its axis `permutation[i]`; by default, with the axes reversed."""
     return TRANSPOSE(t, permutation=_resolved_permutation(t, permutation))
 
 
+@located
 def transpose_(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
     """`transpose` as a view of `t`. No gradient flows through it."""
     return TRANSPOSE_(t, permutation=_resolved_permutation(t, permutation))

@@ -9,6 +9,7 @@ from jax import lax
 
 from popxl._compiler.in_place import settled
 from popxl._ir.gradients import linear, no_gradient
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -105,6 +106,7 @@ def _apply_slice(primitive: Primitive, t: Tensor, **arguments: Bounds) -> Tensor
     return primitive(t, ranges=tuple(ranges))
 
 
+@located
 def slice(
     t: Tensor,
     start: Bounds = None,
@@ -119,6 +121,7 @@ def slice(
     return _apply_slice(SLICE, t, start=start, stop=stop, step=step, axis=axis)
 
 
+@located
 def slice_(
     t: Tensor,
     start: Bounds = None,
@@ -130,6 +133,7 @@ def slice_(
     return _apply_slice(SLICE_, t, start=start, stop=stop, step=step, axis=axis)
 
 
+@located
 def subsample(t: Tensor, strides: int | Iterable[int]) -> Tensor:
     """A copy of `t[::strides[0], ::strides[1], ...]`. Further axes are kept whole."""
     steps = [int(stride) for stride in listed(strides)]
@@ -147,16 +151,19 @@ def _at_least_one(ts: Iterable[Tensor]) -> list[Tensor]:
     return ts
 
 
+@located
 def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
     """A copy of `ts` joined along `axis`, the only one on which their shapes may differ."""
     return CONCAT(*_at_least_one(ts), axis=axis)
 
 
+@located
 def concat_(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
     """`concat` as a view: a write to the result lands in each of `ts`."""
     return CONCAT_(*_at_least_one(ts), axis=axis)
 
 
+@located
 def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]:
     """Copies of consecutive parts of `t` along `axis`. `splits` is their number, or lists their lengths."""
     axis = checked_axis(axis, required_tensor(t).rank)

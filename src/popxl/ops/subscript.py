@@ -6,6 +6,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._host_data import as_array
+from popxl._ir.locating import located
 from popxl._ir.tensor import Tensor
 from popxl.ops import slices
 from popxl.ops.indexing import gather
@@ -15,6 +16,7 @@ from popxl.ops.shapes import flatten, squeeze
 __all__ = ["diagonal", "getitem"]
 
 
+@located
 def getitem(t: Tensor, key: Any) -> Tensor:
     """A copy of part of `t`: by ints and slices as in NumPy, rows by integers, or masked by bools."""
     if isinstance(key, tuple):
@@ -29,6 +31,7 @@ def getitem(t: Tensor, key: Any) -> Tensor:
     raise _unsupported(key)
 
 
+@located
 def diagonal(t: Tensor) -> Tensor:
     """The diagonal of the matrix `t`, of shape `(min(rows, columns),)`."""
     if t.rank != 2:

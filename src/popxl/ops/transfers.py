@@ -8,6 +8,7 @@ from popxl._compiler.in_place import settled
 from popxl._compiler.scope import Scope
 from popxl._ir.context import CONTEXT
 from popxl._ir.graph import Graph
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.slots import Cursor, InputData, OutputData, RemoteData
@@ -109,6 +110,7 @@ def _offset(offset: int | Tensor) -> Tensor:
     return offset if isinstance(offset, Tensor) else constant(offset, dtypes.uint32, name="offset")
 
 
+@located
 def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor:
     """The stream's next transfer, of shape `h2d_stream.shape`. Each execution takes a new one."""
     _check_stream(h2d_stream, HostToDeviceStream)
@@ -118,12 +120,14 @@ def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor
     )
 
 
+@located
 def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
     """Send the present value of `t`, of shape `d2h_stream.shape`, as the stream's next transfer."""
     _check_stream(d2h_stream, DeviceToHostStream)
     HOST_STORE.apply(t, stream=d2h_stream)
 
 
+@located
 def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None) -> Tensor:
     """A copy of entry `offset`, a number or a one-element tensor, of shape `remote_buffer.tensor_shape`."""
     index = _offset(offset)
@@ -132,6 +136,7 @@ def remote_load(remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | N
     return REMOTE_LOAD(allocated, index, buffer=remote_buffer, name=name)
 
 
+@located
 def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Tensor:
     """Overwrite `t`, of shape `remote_buffer.tensor_shape`, with entry `offset`. Returns an alias of `t`."""
     loaded = REMOTE_LOAD_(required_tensor(t), _offset(offset), buffer=remote_buffer, name=f"{t.name}_loaded")
@@ -139,11 +144,13 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
     return loaded
 
 
+@located
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:
     """Overwrite entry `offset` with `t`, of shape `remote_buffer.tensor_shape`."""
     REMOTE_STORE.apply(t, _offset(offset), buffer=remote_buffer)
 
 
+@located
 def remote_code_load(graph: Graph, destination: str) -> None:
     """Record that an IPU would fetch the code of `graph` here. It changes no result."""
     if graph == CONTEXT.graph:

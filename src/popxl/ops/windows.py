@@ -9,6 +9,7 @@ from jax import lax
 
 from popxl._compiler.in_place import settled
 from popxl._ir.gradients import GradOp
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
@@ -78,6 +79,7 @@ def _settings(t: Tensor, axes: Iterable[int], sizes: Iterable[int], no_overlap: 
     }
 
 
+@located
 def dynamic_slice(
     t: Tensor, index: Tensor, axes: Iterable[int], sizes: Iterable[int], no_overlap: bool
 ) -> Tensor:
@@ -89,6 +91,7 @@ def dynamic_slice(
     return DYNAMIC_SLICE(t, index, **_settings(t, axes, sizes, no_overlap))
 
 
+@located
 def dynamic_update(
     t: Tensor, index: Tensor, t_update: Tensor, axes: Iterable[int], sizes: Iterable[int], no_overlap: bool
 ) -> Tensor:
@@ -99,6 +102,7 @@ def dynamic_update(
     return DYNAMIC_UPDATE(t, index, t_update, **_settings(t, axes, sizes, no_overlap))
 
 
+@located
 def dynamic_update_(
     t: Tensor, index: Tensor, t_update: Tensor, axes: Iterable[int], sizes: Iterable[int], no_overlap: bool
 ) -> Tensor:

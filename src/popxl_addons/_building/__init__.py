@@ -1,1 +1,1 @@
-"""The workings of variable factories, modules and their gradients."""
+"""The workings of variable factories, and of differentiating a graph."""

@@ -7,6 +7,7 @@ from popxl import dtypes
 from popxl._compiler.rounding import round_update
 from popxl._compiler.scope import Scope, widened
 from popxl._ir.effects import rounds_stochastically
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
@@ -72,16 +73,19 @@ ACCUMULATOR_ZERO = Primitive("AccumulatorScale", like_input, _scaled, in_place=T
 COPY_VAR_UPDATE = Primitive("CopyVarUpdate", like_input, _copy, in_place=True)
 
 
+@located
 def accumulate_(t: Tensor, X: Tensor, f: Scalar | None = None) -> Tensor:
     """`t += f * X`, where `X` is shaped like `t` and `f` is by default 1. Returns an alias of `t`."""
     return ACCUMULATE(t, X, f=parameter(f, 1), kind="add")
 
 
+@located
 def accumulate_square_(t: Tensor, X: Tensor, f: Scalar = 1.0) -> Tensor:
     """`t += f * X**2`, where `X` is shaped like `t`. Returns an alias of `t`."""
     return ACCUMULATE(t, X, f=parameter(f, 1), kind="add", squared=True)
 
 
+@located
 def accumulate_mean_(t: Tensor, X: Tensor, step: Scalar) -> Tensor:
     """Make `t`, the mean of `step` earlier values, the mean of those and `X`, of the same shape.
 
@@ -91,16 +95,19 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: Scalar) -> Tensor:
     return ACCUMULATE(t, X, f=step, kind="mean")
 
 
+@located
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
     """`t = f * t + (1 - f) * X`, where `X` is shaped like `t`. Returns an alias of `t`."""
     return ACCUMULATE(t, X, f=parameter(f), kind="moving_average")
 
 
+@located
 def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Scalar) -> Tensor:
     """`t = f * t + (1 - f) * X**2`, where `X` is shaped like `t`. Returns an alias of `t`."""
     return ACCUMULATE(t, X, f=parameter(f), kind="moving_average", squared=True)
 
 
+@located
 def sparse_accumulate_(
     t: Tensor, X: Tensor, indices: Tensor, axis: int = 0, f: Scalar | None = None, W: Tensor | None = None
 ) -> Tensor:
@@ -114,16 +121,19 @@ def sparse_accumulate_(
     return SPARSE_ACCUMULATE(t, X, indices, f=parameter(f, 1), axis=axis, hints=hints)
 
 
+@located
 def accumulator_scale_(t: Tensor, f: Scalar) -> Tensor:
     """`t *= f`, for `t` of any shape. The number 0 clears even NaN and infinity. Returns an alias of `t`."""
     return ACCUMULATOR_SCALE(t, f=parameter(f))
 
 
+@located
 def accumulator_zero_(t: Tensor) -> Tensor:
     """Fill `t`, of any shape, with zeros. Returns an alias of `t`."""
     return ACCUMULATOR_ZERO(t, f=0.0)
 
 
+@located
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
     """Overwrite `t` with `X`, which has its shape and dtype and may overlap it. Returns an alias of `t`."""
     return COPY_VAR_UPDATE(t, X)

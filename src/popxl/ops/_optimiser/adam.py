@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from popxl._compiler.scope import widened
 from popxl._ir.effects import Effects
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
@@ -97,6 +98,7 @@ def _updater(
     )
 
 
+@located
 def adam_updater(
     acc_first_order: Tensor,
     acc_second_order: Tensor,
@@ -116,6 +118,7 @@ def adam_updater(
     return _updater(acc_first_order, acc_second_order, weight, time_step, weight_decay, betas, epsilon)
 
 
+@located
 def lamb_updater(
     acc_first_order: Tensor,
     acc_second_order: Tensor,
@@ -132,6 +135,7 @@ def lamb_updater(
     )
 
 
+@located
 def adamax_updater(
     acc_first_order: Tensor,
     acc_second_order: Tensor,
@@ -149,6 +153,7 @@ def adamax_updater(
     return _updater(acc_first_order, acc_second_order, weight, time_step, weight_decay, betas, epsilon, True)
 
 
+@located
 def adam_var_update(
     t: Tensor,
     x: Tensor,

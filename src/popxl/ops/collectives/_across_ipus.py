@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from popxl._ir.context import CONTEXT, Placement
 from popxl._ir.gradients import GradOp, no_gradient
+from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
@@ -66,6 +67,7 @@ def _apply(
     return list(outputs)
 
 
+@located
 def all_reduce(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> list[Tensor]:
@@ -76,6 +78,7 @@ def all_reduce(
     return _apply(ts, ipus, op, reduces=True, reduces_gradients=True)
 
 
+@located
 def all_reduce_identical_inputs(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> list[Tensor]:
@@ -83,6 +86,7 @@ def all_reduce_identical_inputs(
     return _apply(ts, ipus, op, reduces=False, reduces_gradients=True)
 
 
+@located
 def all_reduce_identical_grad_inputs(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> list[Tensor]:

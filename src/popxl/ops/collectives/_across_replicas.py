@@ -17,6 +17,7 @@ from jax import lax
 from popxl._compiler.scope import Scope
 from popxl._ir.context import CONTEXT
 from popxl._ir.gradients import GradOp, no_gradient
+from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.spec import Shape, TensorSpec
@@ -126,6 +127,7 @@ def _restored(flat: Tensor, axis: int, extent: int, others: Shape) -> Tensor:
     return transpose(t, (*range(1, axis + 1), 0, *range(axis + 1, t.rank))) if axis else t
 
 
+@located
 def replicated_all_reduce(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
@@ -133,6 +135,7 @@ def replicated_all_reduce(
     return ALL_REDUCE(t, op=to_collective_op(op).value, group=_checked_group(group))
 
 
+@located
 def replicated_all_reduce_(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
@@ -140,6 +143,7 @@ def replicated_all_reduce_(
     return ALL_REDUCE_(t, op=to_collective_op(op).value, group=_checked_group(group))
 
 
+@located
 def replicated_reduce_scatter(
     t: Tensor,
     op: CollectiveOps = "add",
@@ -160,6 +164,7 @@ def replicated_reduce_scatter(
     )
 
 
+@located
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
     """This replica's shard of its own `t`: `(ceil(t.nelms / group_size),)`, with `meta_shape` `t.shape`.
 
@@ -169,6 +174,7 @@ def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Te
     return SLICE(t, group=group, length=_shard_length(t, group), meta_shape=t.shape)
 
 
+@located
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
     """This replica's equal part of its own `t` along `axis`, which is removed if one entry is left on it.
 
@@ -187,6 +193,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
     return transpose(part, range(part.rank)) if axis else part
 
 
+@located
 def replicated_all_gather(
     t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None, output_shape: OutputShape = "auto"
 ) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
 
 import popxl
-from popxl import Tensor, ops
+from popxl import Tensor, extend, ops
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.transforms.batch_serialisation._handles import (
@@ -46,7 +46,7 @@ def check_settings(ir: popxl.Ir, steps: int, rows: int, io_mode: str) -> None:
         raise ValueError(f"io_mode must be one of {get_args(IoMode)}, not {io_mode!r}.")
     if rows < 1 or steps < 1:
         raise ValueError(f"rows and steps must be at least 1, but rows is {rows} and steps is {steps}.")
-    if io_mode != "compute" and ir._pb_ir.getSessionOptions().numIOTiles < 1:
+    if io_mode != "compute" and extend.options_of(ir).numIOTiles < 1:
         raise ValueError(
             f"io_mode={io_mode!r} needs IO tiles. Set `ir._pb_ir.getSessionOptions().numIOTiles`, "
             "or pass io_mode='compute', which gives the same results."

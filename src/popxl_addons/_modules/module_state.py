@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import popxl
 from popxl.transforms import GradGraphInfo
 from popxl_addons._building.differentiation import plain_grad_infos
-from popxl_addons._building.gradient_tracing import Aux, VariableGradients
+from popxl_addons._modules.gradient_tracing import Aux, VariableGradients
 from popxl_addons.graph_cache import GraphCache
 from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories

@@ -5,26 +5,50 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from popxl import Tensor
+from popxl_addons._modules.module_state import CalledGraphGradients, ModuleState
 from popxl_addons.graph import GraphWithNamedArgs
 from popxl_addons.graph_cache import bound_arguments
+from popxl_addons.named_tensors import NamedTensors
 from popxl_addons.variable_factory import NamedVariableFactories
-
-if TYPE_CHECKING:
-    from popxl_addons.module import Module
 
 AutodiffMode: TypeAlias = Literal["auto", "autodiff", "build_grad", "none"]
 ChooseTensors: TypeAlias = Callable[[GraphWithNamedArgs], Iterable[Tensor]]
+
+
+class Caller(Protocol):
+    """What a call needs of the module that makes it."""
+
+    @property
+    def called_graphs_grad_info(self) -> CalledGraphGradients: ...
+
+    def add_variable_inputs(self, name: str | int, variable_f: NamedVariableFactories) -> NamedTensors: ...
+
+
+class Callee(Protocol):
+    """What a call needs of the module that is called."""
+
+    @property
+    def _module_state(self) -> ModuleState: ...
+
+    @property
+    def implements_grad_graph(self) -> bool: ...
+
+    def create_graph(
+        self, *args: Any, **kwargs: Any
+    ) -> tuple[NamedVariableFactories, GraphWithNamedArgs]: ...
+
+    def build(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 @dataclass(eq=False)
 class OutlinedCall:
     """What `Module.call_module` returns. Calling it sets `graph`, `var_factories` and the output count."""
 
-    _parent: Module
-    _child: Module
+    _parent: Caller
+    _child: Callee
     _name: str | int
     _autodiff: AutodiffMode
     _grads_provided: ChooseTensors | None
@@ -55,10 +79,10 @@ class OutlinedCall:
             gradients.add(graph, graph.autodiff(provided, required, method=self._autodiff))
 
 
-def graph_arguments(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+def graph_arguments(module: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
     """The arguments that became inputs of the module's graph, in the order of those inputs."""
     parameters = inspect.signature(module.build).parameters
-    for name, value in bound_arguments(module, *args, **kwargs).items():
+    for name, value in bound_arguments(module.build, *args, **kwargs).items():
         if parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
             value = list(value.values())
         yield from (
