@@ -7,7 +7,7 @@ from typing import TypeVar
 import popdist
 import popxl
 from abele.errors import AbeleError
-from popxl._runtime.instances import broadcast
+from popdist import broadcast
 
 Value = TypeVar("Value")
 

@@ -24,7 +24,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from abele.errors import AbeleError
-from popxl._memory import readable
+from popxl.utils import readable
 
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8

@@ -1,6 +1,7 @@
 """What a program asks about the launcher, `abele run`. Without it there is one instance with one replica."""
 
 from popxl import _launch
+from popxl._runtime import instances as _instances
 
 
 def isPopdistEnvSet() -> bool:
@@ -31,3 +32,13 @@ def getNumLocalReplicas() -> int:
 def getReplicaIndexOffset() -> int:
     """The number of the first of those."""
     return getInstanceIndex() * getNumLocalReplicas()
+
+
+def meet(purpose: str) -> None:
+    """Wait for the other instances, and raise in each unless all came with the same `purpose`."""
+    _instances.meet(purpose)
+
+
+def broadcast(message: bytes) -> bytes:
+    """The `message` of instance 0. Every instance must call it."""
+    return _instances.broadcast(message)

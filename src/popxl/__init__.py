@@ -5,6 +5,7 @@ import inspect as _inspect
 from popxl import context, dtypes, errors, fp8_utils, ops, transforms, utils
 from popxl._compat import attributes as _attributes
 from popxl._compat import import_paths as _import_paths
+from popxl._observing import SessionRequest, observe_sessions
 from popxl.context import (
     gcg,
     get_current_graph,
@@ -46,6 +47,7 @@ from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer, replica_sharded_buffer
 from popxl.replica_grouping import ReplicaGrouping
 from popxl.session import Session
+from popxl.shared_storage import SharedStorage
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
 from popxl.tensor import (
     Tensor,

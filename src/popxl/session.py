@@ -20,6 +20,7 @@ from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._logging import log
 from popxl._memory import WORTH_RETURNING, return_freed_memory
+from popxl._observing import SessionRequest, announce
 from popxl._profile import Profiled
 from popxl._runtime import footprint, garbage, interrupts, layout
 from popxl._runtime.agreement import Agreement
@@ -42,6 +43,7 @@ class Session:
     is faster and less exact.
     With `check_finite`, a run raises `FloatingPointError` for the first op that makes a NaN or an infinity.
     With `profile`, the first ten runs are written to that file, as a trace that Perfetto opens.
+    With `cache`, the compiled program is kept in that folder, and read from it the next time.
     """
 
     def __init__(
@@ -53,7 +55,9 @@ class Session:
         int8_activations: bool = False,
         check_finite: bool = False,
         profile: str | os.PathLike[str] | None = None,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
+        announce(SessionRequest(ir, int8_activations, check_finite))
         # Holding a shard on the device counts as work, since it stands for a load and a store.
         has_shards = any(v._remote and v._resident is not None for v in ir.main_graph.variables)
         if not (has_shards or any(graph._ops for graph in ir._graphs.values())):
@@ -70,17 +74,20 @@ class Session:
         garbage.collect_if_due(self._program)
         if self._device.type is not DeviceType.OfflineIpu:
             footprint.require_before_compiling(self._program)
+        self._with_host_copies = [v for v in self._program.variables if v._storage is None]
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
         self._agreement = Agreement(self._program)
         if profile is None:
-            self._executable, self._state.temporary_bytes = compile_program(self._program, self._device)
+            self._executable, self._state.temporary_bytes = compile_program(
+                self._program, self._device, None if cache is None else os.fspath(cache)
+            )
         else:
             compiled = compile_afresh(self._program)
             self._executable = Profiled(compiled, self._program.graphs, profile)
             self._state.temporary_bytes = temporary_bytes(compiled)
         if (
-            self._state.temporary_bytes + sum(v._data.nbytes for v in self._program.variables)
+            self._state.temporary_bytes + sum(v._data.nbytes for v in self._with_host_copies)
             >= WORTH_RETURNING
         ):
             # By now the compiler has freed its memory, and the program its initial values.
@@ -88,7 +95,7 @@ class Session:
         self._native_call: Executable | None = None
         ir._record_session()
 
-        self._can_fetch = all(v._data.flags.writeable for v in self._program.variables)
+        self._can_fetch = all(v._data.flags.writeable for v in self._with_host_copies)
         self.weights_to_host_on_exit = weights_to_host_on_exit and self._can_fetch
         self._was_attached_stack: list[bool] = []
         self._host_is_stale = False
@@ -126,7 +133,7 @@ class Session:
         if self._was_attached_stack.pop():
             return
         try:
-            with self._state.releasing():
+            with self._state.lock, self._state.releasing():
                 if exc_type is None and self.weights_to_host_on_exit and self._can_fetch:
                     self.weights_to_host()
         except (KeyboardInterrupt, MemoryError) as error:
@@ -144,7 +151,8 @@ class Session:
         A stream's array has shape `(num_host_transfers, replicas, *stream.shape)`, without either of
         the first two axes if its extent is 1. `downcast_inputs` narrows 64-bit data to 32 bits.
         """
-        return self._execute(inputs, downcast_inputs)[0]
+        with self._state.lock:
+            return self._execute(inputs, downcast_inputs)[0]
 
     def run_with_outputs(
         self,
@@ -155,7 +163,8 @@ class Session:
         """As `run`, but into the caller's arrays. Transfers that are not made leave them as they are."""
         self._require_attached("run")
         self._io.check_outputs(outputs or {})
-        self._io.fill(outputs or {}, *self._execute(inputs, downcast_inputs))
+        with self._state.lock:
+            self._io.fill(outputs or {}, *self._execute(inputs, downcast_inputs))
 
     def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[Outputs, np.ndarray]:
         """The usual path makes few calls, since each costs a twentieth of a small run."""
@@ -166,6 +175,8 @@ class Session:
         run_number = np.uint32(self._runs % 2**32) if program.counts_runs else None
         if program.spread.instances > 1:
             self._agreement.require("run")
+        if state.shared.can_change:
+            state.shared.take(state.updated, state.fixed)
         self._runs += 1
         if not self._host_is_stale:
             self._set_stale(True)
@@ -173,10 +184,10 @@ class Session:
         try:
             if self._native_call:
                 # Unlike a plain call, this gives Ctrl-C no chance to come before the state is stored.
-                ((state.updated, results, counters),) = starmap(self._native_call, (given,))
+                ((state.updated[:], results, counters),) = starmap(self._native_call, (given,))
             else:
                 with interrupts.deferred(), jax.enable_x64(True) if program.needs_64_bits else nullcontext():
-                    state.updated, results, counters = self._executable(*given)
+                    state.updated[:], results, counters = self._executable(*given)
                 if not program.needs_64_bits:
                     self._native_call = interrupts.native_call(self._executable)
             outputs = io.to_host(results)
@@ -191,7 +202,7 @@ class Session:
         except BaseException as error:
             # The run may still be going, and finishes unless it has lost its results.
             self._io.abandon_inputs()
-            if any(array.is_deleted() for array in state.updated) and state.check_for_loss():
+            if state.was_taken() and state.check_for_loss():
                 error.add_note(LOST)
             raise
         self._io.check_counters(counts)
@@ -229,7 +240,8 @@ class Session:
 
     def _upload(self) -> None:
         log("DEBUG", f"Writing weights from host, {len(self._program.variables)} in all.")
-        self._state.upload()
+        with self._state.lock:
+            self._state.upload()
         for variable in self._program.variables:
             variable._fetched_replicas = None
         self._set_stale(False)
@@ -242,7 +254,8 @@ class Session:
                 "Weights cannot be fetched, because a variable is backed by a read-only memmap."
             )
         self._agreement.require("fetch the weights of")
-        self._state.fetch()
+        with self._state.lock:
+            self._state.fetch()
         for variable in self._program.variables:
             if variable._memmap_arr is not None:
                 variable._memmap_arr.flush()
@@ -260,9 +273,10 @@ class Session:
             if not isinstance(tensor, Variable | Constant):
                 raise TypeError(f"{tensor} is not of type Constant or Variable. Read it through a stream.")
             wanted.append(self._own(tensor))
-        if self.is_attached and self._host_is_stale and any(isinstance(t, Variable) for t in wanted):
+        variables = [t for t in wanted if isinstance(t, Variable) and t._storage is None]
+        if self.is_attached and self._host_is_stale and variables:
             self.weights_to_host()
-        for variable in (t for t in wanted if isinstance(t, Variable)):
+        for variable in variables:
             variable._reclaim()
             variable._is_exposed = True
         return {t: layout.read_back(t) if isinstance(t, Variable) else t._data for t in wanted}
@@ -277,12 +291,15 @@ class Session:
     def write_variables_data(self, tensors: Mapping[Variable, HostScalarTensor]) -> None:
         """`write_variable_data` of several variables, with one upload. If any is refused, none is changed."""
         self._set_host_copies(tensors)
-        if self.is_attached:
+        if self.is_attached and not all(variable._storage for variable in tensors):
             self._upload()
 
     def _set_host_copies(self, tensors: Mapping[Variable, HostScalarTensor]) -> None:
         arrays = [(variable, self._checked_data(variable, data)) for variable, data in tensors.items()]
         for variable, array in arrays:
+            if variable._storage:
+                variable._storage.write(array)
+                continue
             variable._reclaim()
             variable._data[...] = array
 
@@ -305,7 +322,9 @@ class Session:
             raise NotImplementedError(
                 f"{variable} cannot be written, as its retrieval mode is 'all_replicas'."
             )
-        if not variable._data.flags.writeable:
+        if variable._storage and variable._storage.read_only:
+            raise ValueError(f"{variable} cannot be written, as its shared storage is read-only.")
+        if not (variable._storage or variable._data.flags.writeable):
             raise ValueError(f"{variable} cannot be written, as it is backed by a read-only memmap.")
         return array
 
@@ -317,7 +336,7 @@ class Session:
     def _set_stale(self, stale: bool) -> None:
         if stale != self._host_is_stale:
             self._host_is_stale = stale
-            for variable in self._program.variables:
+            for variable in self._with_host_copies:
                 variable._in_sync = not stale
 
     def _require_attached(self, action: str) -> None:

@@ -16,6 +16,7 @@ from popxl._logging import log
 from popxl.errors import popart_exception
 from popxl.remote_buffer import RemoteBuffer, replica_sharded_buffer
 from popxl.replica_grouping import ReplicaGrouping
+from popxl.shared_storage import SharedStorage
 from popxl.utils import to_numpy
 
 __all__ = [
@@ -94,7 +95,7 @@ def constant(
 
 
 def variable(
-    data: HostScalarTensor,
+    data: HostScalarTensor | SharedStorage,
     dtype: dtypes.dtype | None = None,
     name: str | None = None,
     downcast: bool = True,
@@ -108,13 +109,22 @@ def variable(
     `data` is converted as by `utils.to_numpy`, and copied unless it is a `np.memmap`. Its shape is
     the variable's or, if `replica_grouping` has several groups, `(groups, *shape)`.
     `retrieval_mode` says whether reading back gives the first replica of each group or all of them.
+    Variables of several Irs that are made from one `SharedStorage` have one value on the device.
     """
     graph = CONTEXT.graph
     if graph is not graph.main_graph:
         raise ValueError(f"Variables belong in the main graph, not in {graph}. Pass them in as inputs.")
     if retrieval_mode not in (None, "one_per_group", "all_replicas"):
         raise ValueError(f"retrieval_mode must be 'one_per_group' or 'all_replicas', not {retrieval_mode!r}.")
-    array = to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow)
+    storage = data if isinstance(data, SharedStorage) else None
+    if storage is None:
+        array = to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow)
+    elif dtype not in (None, storage.dtype):
+        raise ValueError(f"A variable of {storage} cannot have the dtype {dtype}.")
+    elif retrieval_mode == "all_replicas":
+        raise ValueError("A shared storage is read back from one replica of each group, not from all.")
+    else:
+        array = np.broadcast_to(np.zeros((), storage.dtype.as_numpy()), storage.shape)
     groups = replica_grouping.num_groups if replica_grouping else 1
     if groups > 1 and array.shape[:1] != (groups,):
         raise popart_exception(
@@ -130,7 +140,8 @@ def variable(
 
     shape = array.shape[1:] if groups > 1 else array.shape
     made = Variable._create(graph, TensorSpec(shape, dtypes.dtype.as_dtype(array)), name)
-    made._data = array if is_mapped else aligned_copy(array)
+    made._data = array if is_mapped or storage else aligned_copy(array)
+    made._storage = storage
     made._grouping = replica_grouping
     made._retrieval_mode = retrieval_mode or "one_per_group"
     made._resident = made
@@ -154,6 +165,8 @@ def remote_variable(
     The program reaches it by `ops.remote_load` and `ops.remote_store`; the result is the handle by
     which a Session reads and writes it.
     """
+    if isinstance(data, SharedStorage):
+        raise TypeError("A remote variable lives in its remote buffer, so it cannot have a shared storage.")
     made = variable(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )

@@ -8,7 +8,7 @@ import numpy as np
 from popxl import dtypes
 from popxl._devices import DeviceInfo, describe_device
 from popxl._host_data import as_array
-from popxl._memory import require_memory
+from popxl._memory import readable, require_memory
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
 
@@ -17,6 +17,7 @@ __all__ = [
     "host_pow2scale_cast_to_fp8",
     "np_dtype_float8_143",
     "np_dtype_float8_152",
+    "readable",
     "table_to_string",
     "to_numpy",
 ]

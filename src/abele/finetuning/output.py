@@ -14,7 +14,7 @@ from abele._files import check_version
 from abele._tensor_file import TensorFile, tensor_bytes
 from abele.errors import AbeleError
 from abele.finetuning.trainer import State
-from popxl_addons._checkpoint.durable import publish
+from popxl_addons.durable import publish
 
 VERSION = 1
 STATE = "training_state.safetensors"

@@ -13,7 +13,7 @@ import popdist
 from abele._instances import from_first, is_first
 from abele.finetuning.output import Output, Run, claimed
 from abele.finetuning.trainer import State
-from popxl._runtime.instances import broadcast, meet
+from popdist import broadcast, meet
 
 
 class SharedOutput:

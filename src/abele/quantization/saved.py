@@ -16,7 +16,7 @@ from abele._files import check_version, read_json
 from abele._tensor_file import ArraySpec, TensorFile, write_tensors
 from abele.errors import AbeleError
 from abele.weights.formats import FORMATS, Format
-from popxl_addons._checkpoint.durable import publish
+from popxl_addons.durable import publish
 
 VERSION = 1
 MANIFEST = "abele.json"

@@ -31,13 +31,15 @@ def compiler_options(lowered: jax.stages.Lowered) -> dict[str, Any]:
     return options
 
 
-def compile_program(program: Program, device: DeviceInfo) -> tuple[Executable, int]:
+def compile_program(program: Program, device: DeviceInfo, cache: str | None = None) -> tuple[Executable, int]:
     """`program`, ready to run, and its `temporary_bytes`. A hit in the cache neither traces nor compiles."""
     options = program.ir._options
+    if cache is None and options.enableEngineCaching and device.is_hardware:
+        cache = options.cachePath
     # A checked program holds the ids of its ops, which the cache's key leaves out.
     if (
         program.check_finite
-        or not (options.enableEngineCaching and options.cachePath and device.is_hardware)
+        or not cache
         # What is deserialized knows of one process, and of one memory on each device.
         or program.spread.instances > 1
         or program.on_host
@@ -48,7 +50,7 @@ def compile_program(program: Program, device: DeviceInfo) -> tuple[Executable, i
     lower = functools.cache(lambda: _lower(program))
     content = fingerprint.content(program, lower)
     described = f"{device.numIpus} {fingerprint.surroundings(program)} {content}"
-    entry = CacheEntry(options.cachePath, hashlib.sha256(described.encode()).digest())
+    entry = CacheEntry(cache, hashlib.sha256(described.encode()).digest())
     loader: Callable[..., Executable] = _DeserializedOnDevices if program.spread.devices else _Deserialized
     if loaded := entry.load(functools.partial(loader, program)):
         return loaded

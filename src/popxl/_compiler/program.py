@@ -85,6 +85,9 @@ class Program:
         if isinstance(key, ConstantData):
             return True
         variable = self.residents[key]
+        if variable.storage and not variable.storage.read_only:
+            # Another program can give each replica a value of its own.
+            return False
         return not variable._is_sharded and variable.replica_grouping.num_groups == 1
 
     def array_type(self, key: Tensor | Slot) -> jax.ShapeDtypeStruct:

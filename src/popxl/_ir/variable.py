@@ -11,6 +11,7 @@ from popxl._ir.remote_buffer import RemoteBuffer
 from popxl._ir.spec import Shape
 from popxl._ir.tensor import HostBacked, Tensor
 from popxl.replica_grouping import ReplicaGrouping
+from popxl.shared_storage import SharedStorage
 
 
 class RemoteEntry(NamedTuple):
@@ -27,6 +28,8 @@ class Variable(HostBacked):
     # The tensor that holds the value on the device. Without one, the value is in the `_remote` entry.
     _resident: Tensor | None
     _remote: RemoteEntry | None = None
+    # Where it has one, `_data` has only the shape and dtype of the value.
+    _storage: SharedStorage | None = None
     _is_sharded = False
     _in_sync = True
     # What each replica held at the last fetch, where that is more than the host copy can say.
@@ -45,6 +48,11 @@ class Variable(HostBacked):
     def retrieval_mode(self) -> str:
         """Whose values are read back: `"one_per_group"` or `"all_replicas"`."""
         return self._retrieval_mode
+
+    @property
+    def storage(self) -> SharedStorage | None:
+        """The shared storage that it was made from, if any."""
+        return self._storage
 
     @property
     def shape_on_replica(self) -> Shape:

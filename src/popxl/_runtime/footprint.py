@@ -70,7 +70,14 @@ def _devices_use_host_memory() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def _has_shared_storage(program: Program, key: Tensor | Slot) -> bool:
+    """Such a value may be there already, or take its pages as it goes, so it is checked when it is placed."""
+    return isinstance(key, Tensor) and program.residents[key]._storage is not None
+
+
 def _device_bytes(program: Program, key: Tensor | Slot) -> int:
+    if _has_shared_storage(program, key):
+        return 0
     if isinstance(key, OutputData):
         lane = program.transfers * math.prod(key.stream.shape) * key.stream.dtype.on_device.itemsize
         return lane * program.spread.fold
@@ -85,7 +92,7 @@ def _local_bytes(program: Program, key: Tensor | Slot) -> int:
 
 def _copied_bytes(program: Program, key: Tensor | ConstantData) -> int:
     """What the CPU takes for a value that no run modifies, which is nothing if it can share the host's."""
-    if isinstance(key, ConstantData):
+    if isinstance(key, ConstantData) or _has_shared_storage(program, key):
         return 0
     variable, total = program.residents[key], 0
     for replicas in [[0]] if key in program.shared else program.spread.local_lanes.values():
@@ -105,7 +112,9 @@ def _staged_bytes(program: Program) -> dict[Tensor | Slot, int]:
     staged: dict[Tensor | Slot, int] = {
         key: _device_bytes(program, key)
         for key in program.updated
-        if isinstance(key, Tensor) and layout.in_place(program.residents[key], replicas) is None
+        if isinstance(key, Tensor)
+        and not _has_shared_storage(program, key)
+        and layout.in_place(program.residents[key], replicas) is None
     }
     for variable in program.variables:
         if variable._resident is None and variable._remote is not None:

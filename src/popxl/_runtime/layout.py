@@ -95,6 +95,8 @@ def _reads_each_replica(variable: Variable) -> bool:
 
 def read_back(variable: Variable) -> np.ndarray:
     """The host copy itself, or a new array if it is read from all replicas or grouped irregularly."""
+    if variable._storage:
+        return variable._storage.read()
     if not _reads_each_replica(variable):
         return variable._data if variable.replica_grouping.is_const else variable._data.copy()
     everyone = variable._fetched_replicas

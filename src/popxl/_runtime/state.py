@@ -1,6 +1,7 @@
 """The variables and remote buffers of an attached session, on the devices."""
 
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,9 +15,11 @@ from popxl._host_data import aligned_copy, aligned_zeros
 from popxl._ir.slots import ConstantData, RemoteData
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
-from popxl._memory import WORTH_RETURNING, explaining_failure, return_freed_memory
-from popxl._runtime import footprint, instances, layout, shards
+from popxl._memory import WORTH_RETURNING, return_freed_memory
+from popxl._runtime import allocation, footprint, instances, layout, shards
+from popxl._runtime.sharing import SharedArguments
 from popxl.errors import popart_exception, poplar_runtime_error
+from popxl.shared_storage import TURN
 
 Key = Tensor | RemoteData | ConstantData
 
@@ -26,15 +29,6 @@ LOST = (
 )
 
 
-def _copied(array: np.ndarray, place: Any) -> jax.Array:
-    placed = jax.device_put(array, place)
-    if jax.default_backend() != "cpu":
-        return placed.block_until_ready()
-    # The CPU device shares an aligned NumPy array even with `may_alias=False`, which works only on its own.
-    with explaining_failure(array.nbytes, f"The device's copy of an array of shape {array.shape}"):
-        return jax.device_put(placed, place, may_alias=False).block_until_ready()
-
-
 class DeviceState:
     """The arrays for the `updated` and `fixed` arguments of a program; empty until the first upload."""
 
@@ -42,8 +36,11 @@ class DeviceState:
         self._program, self._spread = program, program.spread
         # What a run takes on each device, once the program is compiled.
         self.temporary_bytes = 0
-        self.updated: list[jax.Array] = []
-        self.fixed: list[jax.Array] = []
+        self.shared = SharedArguments(program)
+        self.lock = TURN if self.shared.can_change else threading.RLock()
+        # The places of shared storages that can change are filled for each run.
+        self.updated: list[Any] = []
+        self.fixed: list[Any] = []
         self.is_loaded = self._is_lost = self._is_releasing = False
         self._remote: dict[RemoteData, list[tuple[Variable, int]]] = {}
         self._fixed_keys, used = set(program.fixed), set(program.updated)
@@ -68,14 +65,16 @@ class DeviceState:
         self.release()
         # Only `previous` now has the entries that are not variables.
         self._is_lost = bool(previous)
+        shared = self.shared.keys
         for key in program.fixed:
-            if isinstance(key, Tensor):
+            if isinstance(key, Tensor) and key not in shared:
                 program.residents[key]._lend()
         if not was_loaded:
             footprint.require_before_uploading(program, self.temporary_bytes)
         with jax.enable_x64(program.needs_64_bits):
-            self.fixed = [self._fixed(key) for key in program.fixed]
-            self.updated = [self._owned(key, previous) for key in program.updated]
+            self.fixed = [None if key in shared else self._fixed(key) for key in program.fixed]
+            self.updated = [None if key in shared else self._owned(key, previous) for key in program.updated]
+        self.shared.attach(self.fixed)
         self.is_loaded, self._is_lost = True, False
 
     def fetch(self) -> None:
@@ -87,6 +86,8 @@ class DeviceState:
         arrays = self._drained() if self._is_releasing else iter(self.updated)
         for key in self._program.updated:
             array = next(arrays)
+            if key in self.shared.keys:
+                continue
             if isinstance(key, Tensor):
                 self._fetch(self._program.residents[key], self._by_replica(array))
             elif key in self._remote:
@@ -97,11 +98,19 @@ class DeviceState:
     def check_for_loss(self) -> bool:
         """Whether a run has taken the arrays and not given new ones. It waits for a run that is under way."""
         try:
-            jax.block_until_ready(self.updated)
+            jax.block_until_ready(self._own_arrays())
         except RuntimeError:
             self.release()
             self._is_lost = True
         return self._is_lost
+
+    def _own_arrays(self) -> list[jax.Array]:
+        pairs = zip(self._program.updated, self.updated, strict=False)
+        return [array for key, array in pairs if key not in self.shared.keys]
+
+    def was_taken(self) -> bool:
+        """Whether a run has the arrays, and has not stored new ones."""
+        return any(array.is_deleted() for array in self._own_arrays())
 
     def require_intact(self) -> None:
         if self.check_for_loss():
@@ -125,18 +134,19 @@ class DeviceState:
             if freed >= WORTH_RETURNING:
                 return_freed_memory()
                 freed = 0
-            freed += pending[-1].nbytes
+            freed += getattr(pending[-1], "nbytes", 0)
             yield pending.pop()
 
     def release(self) -> None:
         """Free the device's memory."""
+        self.shared.give_back(self.updated)
         self.updated, self.fixed, self.is_loaded, self._is_lost = [], [], False, False
 
     def _undo_host_edits(self) -> None:
         """Restore the variables that no run modifies. One that is lent cannot have been edited."""
         grouped = []
         for key, array in zip(self._program.fixed, self.fixed, strict=True):
-            if not isinstance(key, Tensor):
+            if not isinstance(key, Tensor) or key in self.shared.keys:
                 continue
             variable = self._program.residents[key]
             if key not in self._program.shared:
@@ -190,7 +200,9 @@ class DeviceState:
         # Each part is let go before its successor is copied.
         kept = shards.parts_of(self._spread, previous.pop(key)) if key in previous else []
         parts = [
-            _copied(self._initial(key, replicas, kept.pop(0) if kept else None), self._place(key, device))
+            allocation.copied(
+                self._initial(key, replicas, kept.pop(0) if kept else None), self._place(key, device)
+            )
             for device, replicas in self._spread.local_lanes.items()
         ]
         return self._spread.joined(0, parts)

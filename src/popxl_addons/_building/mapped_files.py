@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import popdist
-from popxl_addons._checkpoint.durable import publish
+from popxl_addons.durable import publish
 
 _POLL_SECONDS = 0.1
 _WAIT_SECONDS = 3600

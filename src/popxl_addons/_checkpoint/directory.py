@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from popxl_addons._checkpoint.durable import publish, sync
+from popxl_addons.durable import publish, sync
 
 MODEL = "model"
 SESSION_INFO = "session_info.json"
