@@ -10,8 +10,25 @@
 namespace abele::attention {
 namespace {
 
+// A problem of few queries, split along its context.
+struct Stream {
+  const Problem& problem;
+  Range parts;    // Of kStreamedPositions each, counted from position 0.
+  int64_t first;  // Where its partial results begin. They are (tokens, cache.heads, parts, group).
+
+  int64_t part_count() const { return parts.end - parts.begin; }
+
+  int64_t index_of(int64_t token, int64_t head, int64_t part) const {
+    return first + ((token * problem.cache.heads + head) * part_count() + part - parts.begin) * problem.group;
+  }
+};
+
+Range parts_of(Range positions) {
+  return {positions.begin / kStreamedPositions, divide_up(positions.end, kStreamedPositions)};
+}
+
 // Joins one query's `count` partial results, which lie `stride` apart.
-void merge(const Partial* partials, int64_t count, int64_t stride, int64_t depth, float* output) {
+void merge(const Partial* partials, int64_t count, int64_t stride, int64_t depth, float* __restrict output) {
   float peak = partials->peak, total = 0;
   for (int64_t i = 1; i < count; ++i) peak = std::max(peak, partials[i * stride].peak);
   std::fill_n(output, depth, 0.0f);
@@ -24,28 +41,58 @@ void merge(const Partial* partials, int64_t count, int64_t stride, int64_t depth
   for (int64_t d = 0; d < depth; ++d) output[d] /= total;
 }
 
-void attend_by_stream(const Problem& problem, int64_t token, const Routines& routines,
-                      const Workers& workers) {
-  const int64_t visible = problem.start + token + 1, group = problem.group;
-  const Split positions(visible, routines.lanes, divide_up(visible, kStreamedPositions));
-  const int64_t parts = positions.count();
-  const Scratch scratch(problem.cache_heads * parts * group * sizeof(Partial));
-  Partial* partials = scratch.as<Partial>();
-  workers.for_each(problem.cache_heads * parts, [&](int64_t task) {
-    routines.streamed(problem, token, task / parts, positions[task % parts], partials + task * group);
-  });
-
-  const int64_t heads = problem.cache_heads * group;
-  for (int64_t head = 0; head < heads; ++head) {
-    merge(partials + head / group * parts * group + head % group, parts, group, problem.depth,
-          problem.output + (token * heads + head) * problem.depth);
+void merge(const Stream& stream, const Partial* partials) {
+  const Problem& problem = stream.problem;
+  float* output = problem.output;
+  for (int64_t token = 0; token < problem.tokens; ++token) {
+    const Range parts = parts_of(visible_to(problem, token));
+    for (int64_t head = 0; head < problem.cache.heads; ++head) {
+      for (int64_t query = 0; query < problem.group; ++query, output += problem.cache.depth) {
+        merge(partials + stream.index_of(token, head, parts.begin) + query, parts.end - parts.begin,
+              problem.group, problem.cache.depth, output);
+      }
+    }
   }
+}
+
+// Every token takes its turn while the part is in the processor's cache.
+void attend_to_part(const Stream& stream, int64_t head, int64_t part, const Routines& routines,
+                    Partial* partials) {
+  for (int64_t token = 0; token < stream.problem.tokens; ++token) {
+    const Range visible = visible_to(stream.problem, token);
+    const Range positions = {std::max(visible.begin, part * kStreamedPositions),
+                             std::min(visible.end, (part + 1) * kStreamedPositions)};
+    if (positions.begin < positions.end)
+      routines.streamed(stream.problem, token, head, positions, partials + stream.index_of(token, head, part));
+  }
+}
+
+void attend_by_streams(const std::vector<const Problem*>& problems, const Routines& routines,
+                       const Workers& workers) {
+  std::vector<Stream> streams;
+  std::vector<int64_t> first_tasks;
+  int64_t results = 0, tasks = 0;
+  for (const Problem* problem : problems) {
+    const Range seen = {visible_to(*problem, 0).begin, problem->start + problem->tokens};
+    const Stream& stream = streams.emplace_back(Stream{*problem, parts_of(seen), results});
+    first_tasks.push_back(tasks);
+    tasks += problem->cache.heads * stream.part_count();
+    results = stream.index_of(problem->tokens, 0, stream.parts.begin);
+  }
+  const Scratch scratch(results * sizeof(Partial));
+  workers.for_each(tasks, [&](int64_t task) {
+    const auto first_task = std::upper_bound(first_tasks.begin(), first_tasks.end(), task) - 1;
+    const Stream& stream = streams[first_task - first_tasks.begin()];
+    const int64_t own = task - *first_task, parts = stream.part_count();
+    attend_to_part(stream, own / parts, stream.parts.begin + own % parts, routines, scratch.as<Partial>());
+  });
+  for (const Stream& stream : streams) merge(stream, scratch.as<Partial>());
 }
 
 void attend_by_tiles(const Problem& problem, const Routines& routines, const Workers& workers) {
   const int64_t queries = problem.tokens * problem.group, size = kTileVectors * routines.lanes;
   const int64_t tiles = divide_up(queries, size);
-  workers.for_each(problem.cache_heads * tiles, [&](int64_t task) {
+  workers.for_each(problem.cache.heads * tiles, [&](int64_t task) {
     // Later tokens see more positions, and short tasks are better left for the end.
     const int64_t first = (tiles - 1 - task % tiles) * size;
     routines.tiled(problem, task / tiles, {first, smaller(first + size, queries)});
@@ -54,15 +101,18 @@ void attend_by_tiles(const Problem& problem, const Routines& routines, const Wor
 
 }  // namespace
 
-void attend(const Problem& problem, Isa isa, const Workers& workers) {
+void attend(const std::vector<Problem>& problems, Isa isa, const Workers& workers) {
   const Routines& routines = routines_of<Routines>(isa);
-  const bool few_queries = problem.tokens == 1 || problem.tokens * problem.group < routines.lanes;
-  if (few_queries && problem.depth % routines.lanes == 0) {
-    for (int64_t token = 0; token < problem.tokens; ++token)
-      attend_by_stream(problem, token, routines, workers);
-  } else {
-    attend_by_tiles(problem, routines, workers);
+  std::vector<const Problem*> streamed;
+  for (const Problem& problem : problems) {
+    const bool few_queries = problem.tokens == 1 || 2 * problem.tokens * problem.group <= routines.lanes;
+    if (few_queries && problem.cache.depth % routines.lanes == 0) {
+      streamed.push_back(&problem);
+    } else {
+      attend_by_tiles(problem, routines, workers);
+    }
   }
+  if (!streamed.empty()) attend_by_streams(streamed, routines, workers);
 }
 
 }  // namespace abele::attention

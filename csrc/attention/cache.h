@@ -1,4 +1,4 @@
-// Reading the cache, whose entries are float or, for float16, uint16_t.
+// Reading the cache, whose entries are float, int8_t or, for float16, uint16_t.
 #pragma once
 
 #include "attention/routines.h"
@@ -7,10 +7,24 @@
 namespace abele::attention {
 namespace {
 
-template <class Entry>
-ABELE_INLINE const Entry* cache_row(const Problem& problem, const char* cache, int64_t head,
-                                    int64_t position) {
-  return reinterpret_cast<const Entry*>(cache) + (head * problem.capacity + position) * problem.depth;
+// Calls `body` with a value of the type that entries have.
+template <class Body>
+ABELE_INLINE void with_entry(EntryType type, const Body& body) {
+  if (type == EntryType::kFloat32) return body(float());
+  if (type == EntryType::kFloat16) return body(uint16_t());
+  body(int8_t());
+}
+
+// Calls `body(rows, how many positions came before them)` for each page that `positions` reach into.
+template <class Body>
+ABELE_INLINE void for_each_page(const Problem& problem, Part part, int64_t head, Range positions,
+                                const Body& body) {
+  for (int64_t position = positions.begin; position < positions.end;) {
+    Rows rows = rows_at(problem.cache, problem.pages, part, head, position);
+    rows.count = smaller(rows.count, positions.end - position);
+    body(rows, position - positions.begin);
+    position += rows.count;
+  }
 }
 
 template <class V>
@@ -21,6 +35,11 @@ ABELE_INLINE typename V::Floats load_entries(const float* source) {
 template <class V>
 ABELE_INLINE typename V::Floats load_entries(const uint16_t* source) {
   return V::load_halves(source);
+}
+
+template <class V>
+ABELE_INLINE typename V::Floats load_entries(const int8_t* source) {
+  return V::load_bytes(source);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Causal attention over one layer of a cache, and the routines of one instruction set that compute parts
-// of it. Plain data only: files built for every instruction set include this one.
+// Causal attention over one layer of a paged KV cache, and the routines of one instruction set that compute
+// parts of it. Plain data only: files built for every instruction set include this one.
 #pragma once
 
 #include "sizes.h"
@@ -8,20 +8,61 @@ namespace abele::attention {
 
 constexpr int64_t kMaxDepth = 256;
 
-// Token t sees positions 0 to start + t. Each head of the cache serves `group` consecutive heads of queries.
-struct Problem {
-  const float* queries;  // (tokens, cache_heads * group, depth)
-  const char* keys;      // (cache_heads, capacity, depth)
-  const char* values;    // Like the keys.
-  bool half_precision;   // Whether keys and values are float16 rather than float32.
-  float* output;         // Like the queries.
-  int64_t tokens;
-  int64_t cache_heads;
-  int64_t group;
-  int64_t capacity;
-  int64_t depth;
-  int64_t start;
+enum class EntryType { kFloat32, kFloat16, kInt8 };
+
+enum Part { kKeys, kValues };
+
+// One layer of a cache. A cache without pages is one long page.
+struct Cache {
+  char* entries[2];  // For each Part, (pages, layers, heads, page_size, depth).
+  EntryType types[2];
+  float* scales;  // (pages, layers, heads, 2, page_size): what each row is multiplied by. May be null.
+  int64_t layer, layers, heads, page_size, depth;
 };
+
+// A score is soft_cap * tanh(scale * q.k / soft_cap) - slope * distance.
+struct Scoring {
+  float scale;
+  float soft_cap;       // 0 for none.
+  const float* slopes;  // One for each head of the queries, or null.
+  int64_t window;       // How many positions a token sees, with its own.
+};
+
+// Consecutive tokens of one sequence. Each head of the cache serves `group` consecutive heads of queries.
+struct Problem {
+  Cache cache;
+  Scoring scoring;
+  const int32_t* pages;  // The sequence's row of the page table.
+  const float* queries;  // (tokens, cache.heads * group, depth)
+  float* output;         // Like the queries.
+  int64_t group;
+  int64_t tokens;
+  int64_t start;  // The position of the first token.
+};
+
+static constexpr Range visible_to(const Problem& problem, int64_t token) {
+  const int64_t end = problem.start + token + 1;
+  return {end - smaller(end, problem.scoring.window), end};
+}
+
+// The keys or values of one head, from some position to the end of its page.
+struct Rows {
+  char* entries;
+  float* scales;
+  int64_t count;
+};
+
+static constexpr int64_t size_of(EntryType type) {
+  return type == EntryType::kFloat32 ? 4 : type == EntryType::kFloat16 ? 2 : 1;
+}
+
+static inline Rows rows_at(const Cache& cache, const int32_t* pages, Part part, int64_t head,
+                           int64_t position) {
+  const int64_t size = cache.page_size, offset = position % size;
+  const int64_t block = (pages[position / size] * cache.layers + cache.layer) * cache.heads + head;
+  return {cache.entries[part] + (block * size + offset) * cache.depth * size_of(cache.types[part]),
+          cache.scales ? cache.scales + (2 * block + part) * size + offset : nullptr, size - offset};
+}
 
 // One query's attention to some positions. They weigh 2^(score - peak), and the weights add up to `total`.
 struct alignas(kCacheLine) Partial {

@@ -11,10 +11,7 @@ constexpr float kHidden = -__builtin_inff();
 // Where a search for the highest score starts. It is finite, so that a hidden score less it is not NaN.
 constexpr float kLowestPeak = -__FLT_MAX__;
 
-// log2(e) / sqrt(depth)
-ABELE_INLINE float score_factor(int64_t depth) {
-  return static_cast<float>(1.4426950408889634 / __builtin_sqrt(static_cast<double>(depth)));
-}
+constexpr float kLog2E = 1.4426950408889634f;
 
 // 2^x for x up to 0, or NaN. The series for the fraction is good to about one float32 rounding.
 template <class V>
@@ -29,6 +26,14 @@ ABELE_INLINE typename V::Floats power_of_two(typename V::Floats x) {
   ABELE_UNROLL
   for (const float term : kTerms) series = V::multiply_add(series, fraction, V::broadcast(term));
   return series * Floats((typename V::Bits(whole) + 127) << 23);
+}
+
+// cap * tanh(x / cap)
+template <class V>
+ABELE_INLINE typename V::Floats capped(typename V::Floats x, float cap) {
+  const typename V::Floats decay = power_of_two<V>(larger(x, -x) * (-2 * kLog2E / cap));
+  const typename V::Floats magnitude = cap * (1 - decay) / (1 + decay);
+  return x < 0 ? -magnitude : magnitude;
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ class Tiled {
   using Ints = typename V::Ints;
 
   static constexpr int kRows = V::kRegisters / 4;
-  static constexpr int kBlockPositions = 48;
+  static constexpr int kBlockPositions = 32;
   static_assert(kBlockPositions % kRows == 0);
 
  public:
@@ -29,32 +29,45 @@ class Tiled {
     alignas(Floats) float entries[kBlockPositions * kMaxDepth];
     int64_t stride;
 
-    void read(const Problem& problem, const char* cache, int64_t head, int64_t position, int64_t count) {
-      if (problem.half_precision) {
-        convert(cache_row<uint16_t>(problem, cache, head, position), count, problem.depth);
-      } else {
-        convert(cache_row<float>(problem, cache, head, position), count, problem.depth);
-      }
+    // The positions up to `end` that follow these are fetched meanwhile.
+    void read(const Problem& problem, Part part, int64_t head, Range positions, int64_t end) {
+      constexpr int kAlignment = kRows > V::kLanes ? kRows : V::kLanes;
+      const int64_t depth = problem.cache.depth, count = positions.end - positions.begin;
+      stride = divide_up(depth, kAlignment) * kAlignment;
+      const char* ahead =
+          rows_at(problem.cache, problem.pages, part, head, smaller(positions.end, end - 1)).entries;
+      with_entry(problem.cache.types[part], [&](auto entry) {
+        for_each_page(problem, part, head, positions, [&](const Rows& rows, int64_t before) {
+          convert<decltype(entry)>(rows, depth, ahead, entries + before * stride);
+        });
+      });
+      __builtin_memset(entries + count * stride, 0,
+                       (divide_up(count, kRows) * kRows - count) * stride * sizeof(float));
     }
 
     template <class Entry>
-    void convert(const Entry* source, int64_t count, int64_t depth) {
-      constexpr int kAlignment = kRows > V::kLanes ? kRows : V::kLanes;
-      const int64_t padded_depth = stride = divide_up(depth, kAlignment) * kAlignment;
-      for (int64_t row = 0; row < count; ++row, source += depth) {
+    void convert(const Rows rows, int64_t depth, const char* ahead, float* target) const {
+      const Entry* source = reinterpret_cast<const Entry*>(rows.entries);
+      const int64_t padded_depth = stride;
+      for (int64_t row = 0; row < rows.count; ++row, source += depth, target += padded_depth) {
+        const float scale = rows.scales ? rows.scales[row] : 1;
         int64_t d = 0;
         for (; d + V::kLanes <= depth; d += V::kLanes) {
-          prefetch(source + d, kBlockPositions * depth * sizeof(Entry));
-          store(entries + row * padded_depth + d, load_entries<V>(source + d));
+          prefetch<kSecondLevel>(ahead, (row * depth + d) * sizeof(Entry));
+          store(target + d, load_entries<V>(source + d) * scale);
         }
         for (; d < padded_depth; d += V::kLanes) {
           Entry rest[V::kLanes] = {};
           for (int64_t i = d; i < depth; ++i) rest[i - d] = source[i];
-          store(entries + row * padded_depth + d, load_entries<V>(rest));
+          store(target + d, load_entries<V>(rest) * scale);
         }
       }
-      __builtin_memset(entries + count * stride, 0,
-                       (divide_up(count, kRows) * kRows - count) * stride * sizeof(float));
+    }
+
+    bool is_finite(int64_t count) const {
+      Floats zeros = {};
+      for (int64_t i = 0; i < count * stride; i += V::kLanes) zeros += load<Floats>(entries + i) * 0;
+      return sum_lanes<V>(zeros) == 0;
     }
   };
 
@@ -84,18 +97,28 @@ class Tiled {
 
   // The softmax so far of one vector of queries.
   struct Softmax {
-    Ints last_position;
-    Floats peak, total;
+    Ints first_position, last_position;
+    Floats slope, peak, total;
     Floats decay;  // What the last block did to the weights of those before it.
 
-    // Turns the scores of `count` positions, `stride` vectors apart, into weights.
-    ABELE_INLINE void add(Floats* scores, int stride, int32_t position, int32_t count) {
-      Floats new_peak = peak, sum = {};
+    ABELE_INLINE Ints hides(int32_t position) const {
+      return (last_position < position) | (first_position > position);
+    }
+
+    // Caps, biases and masks the scores of `count` positions, `stride` vectors apart.
+    ABELE_INLINE void adjust(Floats* scores, int stride, int32_t position, int32_t count, float cap) const {
       for (int32_t i = 0; i < count; ++i) {
         Floats& score = scores[i * stride];
-        score = last_position < position + i ? V::broadcast(kHidden) : score;
-        new_peak = larger(score, new_peak);
+        if (cap) score = capped<V>(score, cap);
+        score -= slope * to_floats<V>(last_position - (position + i));
+        score = hides(position + i) ? V::broadcast(kHidden) : score;
       }
+    }
+
+    // Turns such scores into weights.
+    ABELE_INLINE void add(Floats* scores, int stride, int32_t count) {
+      Floats new_peak = peak, sum = {};
+      for (int32_t i = 0; i < count; ++i) new_peak = larger(scores[i * stride], new_peak);
       for (int32_t i = 0; i < count; ++i)
         sum += scores[i * stride] = power_of_two<V>(scores[i * stride] - new_peak);
       decay = power_of_two<V>(peak - new_peak);
@@ -104,39 +127,70 @@ class Tiled {
     }
   };
 
+  // A weight of zero does not hide a value that is infinite or NaN, so this leaves hidden values out.
+  template <int kVectors>
+  static __attribute__((cold)) void weigh_visible(const Block& values, const Floats (*weights)[kVectors],
+                                                  Range positions, int64_t depth, const Softmax* softmax,
+                                                  Floats (*output)[kVectors]) {
+    for (int v = 0; v < kVectors; ++v) {
+      for (int64_t d = 0; d < depth; ++d) {
+        output[d][v] *= softmax[v].decay;
+        for (int64_t i = 0; i < positions.end - positions.begin; ++i) {
+          const Floats term = weights[i][v] * values.entries[i * values.stride + d];
+          output[d][v] += softmax[v].hides(positions.begin + i) ? Floats{} : term;
+        }
+      }
+    }
+  }
+
   template <int kVectors>
   static __attribute__((noinline)) void attend(const Problem& problem, int64_t head, Range queries) {
-    const int64_t depth = problem.depth;
+    const Scoring& scoring = problem.scoring;
+    const int64_t depth = problem.cache.depth, group = problem.group;
     const auto offset_of = [&](int64_t query) {
-      return ((query / problem.group * problem.cache_heads + head) * problem.group + query % problem.group) *
-             depth;
+      return ((query / group * problem.cache.heads + head) * group + query % group) * depth;
     };
 
     Floats transposed[kMaxDepth][kVectors], output[kMaxDepth][kVectors], weights[kBlockPositions][kVectors];
     Softmax softmax[kVectors] = {};
     __builtin_memset(output, 0, divide_up(depth, kRows) * kRows * sizeof output[0]);
-    const float factor = score_factor(depth);
+    const float factor = scoring.scale * kLog2E;
     for (int i = 0; i < kVectors * V::kLanes; ++i) {
       // Lanes past the last query repeat it.
-      const int64_t query = smaller(queries.begin + i, queries.end - 1);
+      const int64_t query = smaller(queries.begin + i, queries.end - 1), lane = i % V::kLanes;
       const float* source = problem.queries + offset_of(query);
       for (int64_t d = 0; d < depth; ++d)
         store(reinterpret_cast<float*>(transposed[d]) + i, source[d] * factor);
-      softmax[i / V::kLanes].last_position[i % V::kLanes] = problem.start + query / problem.group;
-      softmax[i / V::kLanes].peak[i % V::kLanes] = kLowestPeak;
+      const Range visible = visible_to(problem, query / group);
+      Softmax& own = softmax[i / V::kLanes];
+      own.first_position[lane] = visible.begin;
+      own.last_position[lane] = visible.end - 1;
+      own.slope[lane] = scoring.slopes ? scoring.slopes[head * group + query % group] * kLog2E : 0;
+      own.peak[lane] = kLowestPeak;
     }
 
     Block block;
-    const int64_t end = problem.start + (queries.end - 1) / problem.group + 1;
-    for (int64_t position = 0; position < end; position += kBlockPositions) {
-      const int64_t count = smaller(kBlockPositions, end - position);
-      block.read(problem, problem.keys, head, position, count);
+    const Range first = visible_to(problem, queries.begin / group);
+    const Range last = visible_to(problem, (queries.end - 1) / group);
+    for (Range positions = {0, first.begin}; positions.end < last.end;) {
+      positions = {positions.end, smaller((positions.end / kBlockPositions + 1) * kBlockPositions, last.end)};
+      const int64_t count = positions.end - positions.begin;
+      const bool hides_some = positions.begin < last.begin || positions.end > first.end;
+      block.read(problem, kKeys, head, positions, last.end);
       for (int64_t row = 0; row < count; row += kRows) {
         multiply(block.entries + row * block.stride, block.stride, 1, transposed, depth, weights + row,
                  [](Floats score, const Floats&, int) { return score; });
       }
-      for (int v = 0; v < kVectors; ++v) softmax[v].add(weights[0] + v, kVectors, position, count);
-      block.read(problem, problem.values, head, position, count);
+      for (int v = 0; v < kVectors; ++v) {
+        if (hides_some || scoring.soft_cap || scoring.slopes)
+          softmax[v].adjust(weights[0] + v, kVectors, positions.begin, count, scoring.soft_cap * kLog2E);
+        softmax[v].add(weights[0] + v, kVectors, count);
+      }
+      block.read(problem, kValues, head, positions, last.end);
+      if (hides_some && !block.is_finite(count)) {
+        weigh_visible(block, weights, positions, depth, softmax, output);
+        continue;
+      }
       for (int64_t d = 0; d < depth; d += kRows) {
         multiply(block.entries + d, 1, block.stride, weights, count, output + d,
                  [&](Floats sum, const Floats& old, int v) {

@@ -1,15 +1,18 @@
 """Abele's kernels as JAX functions: native code on a CPU, Pallas on a GPU, and plain JAX elsewhere."""
 
-from abele_kernels._attention import cached_attention
+from abele_kernels._attention import cached_attention, paged_attention
 from abele_kernels._convolution import ConvGeometry, conv_data_gradient, conv_weight_gradient, convolve
 from abele_kernels._dense import dense_matmul
 from abele_kernels._int4 import int4_decompress, int4_matmul
 from abele_kernels._int8 import int8_decompress, int8_matmul
+from abele_kernels._pages import PagedCache, Places
 from abele_kernels._selection import available_kernels, kernel_name
-from abele_kernels._store import store_in_cache
+from abele_kernels._store import store_in_cache, store_in_pages
 
 __all__ = [
     "ConvGeometry",
+    "PagedCache",
+    "Places",
     "available_kernels",
     "cached_attention",
     "conv_data_gradient",
@@ -21,5 +24,7 @@ __all__ = [
     "int8_decompress",
     "int8_matmul",
     "kernel_name",
+    "paged_attention",
     "store_in_cache",
+    "store_in_pages",
 ]

@@ -9,8 +9,8 @@ import jax
 # Compiled programs refer to a handler by this name, so a change to its arguments needs a new one.
 INT4_MATMUL = "abele_int4_matmul_v1"
 INT8_MATMUL = "abele_int8_matmul_v1"
-CACHED_ATTENTION = "abele_cached_attention_v1"
-STORE_IN_CACHE = "abele_store_in_cache_v1"
+CACHED_ATTENTION = "abele_cached_attention_v2"
+STORE_IN_CACHE = "abele_store_in_cache_v2"
 CONVOLUTION = "abele_convolution_v1"
 DENSE_MATMUL = "abele_dense_matmul_v1"
 

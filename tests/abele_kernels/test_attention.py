@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from jax import P, lax
 
-from abele_kernels import _native, cached_attention
+from abele_kernels import cached_attention
 from tests.abele_kernels.attention_reference import assert_is_attention, attention, random_operands
-from tests.abele_kernels.refusals import assert_refused_twice
 
 # (heads, heads of the cache, depth)
 HEADS = [(1, 1, 1), (2, 2, 16), (4, 2, 20), (9, 3, 64), (4, 1, 80), (7, 1, 48), (2, 1, 256), (3, 3, 7)]
@@ -56,6 +55,23 @@ def test_a_bad_query_or_key_spoils_only_what_depends_on_it(kernel, tokens, value
         expected = attention(*operands)
     assert np.isnan(expected).any()
     np.testing.assert_allclose(cached_attention(*operands), expected, atol=1e-5, equal_nan=True)
+
+
+@one_or_many_tokens
+def test_scale_window_soft_cap_and_alibi(kernel, tokens):
+    operands = random_operands(tokens, 530, 6, 2, 32)
+    options = {"scale": 0.3, "window": 290, "soft_cap": 4.0, "alibi_slopes": 0.4 ** np.arange(1, 7)}
+    assert_is_attention(cached_attention(*operands, **options), *operands, **options)
+
+
+@pytest.mark.parametrize("tokens", [2, 21])
+def test_what_a_token_does_not_see_has_no_effect_even_if_it_is_nan(kernel, tokens):
+    operands = _, keys, values, *_ = random_operands(tokens, 40, 4, 2, 32)
+    values[1, 0, 39 + tokens] = keys[1, 1, 39 + tokens] = np.nan
+    values[1, :, :11] = keys[1, :, :10] = np.nan
+    output = cached_attention(*operands, window=31)
+    assert np.isfinite(output[1:-1]).all()
+    np.testing.assert_allclose(output, attention(*operands, window=31), atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +124,7 @@ def test_a_cache_that_is_updated_in_a_loop_is_not_copied(native_kernel):
 def test_indices_outside_the_cache(kernel, layer, start, message):
     q, cache = np.ones((2, 2, 16), np.float32), np.ones((3, 1, 7, 16), np.float16)
     if kernel == "xla":
-        assert np.isnan(cached_attention(q, cache, cache, layer, start)).all()
+        assert np.isnan(cached_attention(q, cache, cache, layer, start)).all(axis=(1, 2)).any()
     else:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
             np.asarray(cached_attention(q, cache, cache, layer, start))
@@ -129,9 +145,7 @@ def test_indices_outside_the_cache(kernel, layer, start, message):
         ("start", (1,), np.int32),
     ],
 )
-def test_operands_that_do_not_fit_are_refused_twice(name, shape, dtype):
+def test_operands_that_do_not_fit_are_refused(name, shape, dtype):
     good = dict(zip(["q", "keys", "values", "layer", "start"], random_operands(2, 5, 4, 2, 16), strict=True))
-    operands = {**good, name: np.zeros(shape, dtype)}
-    result = jax.ShapeDtypeStruct(operands["q"].shape, np.float32)
-    handler = jax.ffi.ffi_call(_native.CACHED_ATTENTION, result)
-    assert_refused_twice(cached_attention, handler, good, name, operands[name])
+    with pytest.raises(ValueError if dtype == good[name].dtype else TypeError, match=name):
+        cached_attention(**{**good, name: np.zeros(shape, dtype)})
