@@ -1,6 +1,8 @@
 """What a program asks about the launcher, `abele run`. Without it there is one instance with one replica."""
 
 from popxl import _launch
+from popxl._jax_internals import listen_for_collectives
+from popxl._launch import Launch
 from popxl._runtime import instances as _instances
 
 
@@ -11,17 +13,17 @@ def isPopdistEnvSet() -> bool:
 
 def getNumInstances() -> int:
     """The number of processes that share the replicas."""
-    return _launch.Launch.current().instances
+    return Launch.current().instances
 
 
 def getInstanceIndex() -> int:
     """This process's number among them."""
-    return _launch.Launch.current().instance
+    return Launch.current().instance
 
 
 def getNumTotalReplicas() -> int:
     """The number of replicas that `Ir("popdist")` starts with, over all instances."""
-    return _launch.Launch.current().replicas
+    return Launch.current().replicas
 
 
 def getNumLocalReplicas() -> int:

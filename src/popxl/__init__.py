@@ -2,7 +2,7 @@
 
 import inspect as _inspect
 
-from popxl import context, dtypes, errors, fp8_utils, ops, transforms, utils
+from popxl import analysis, context, dtypes, errors, fp8_utils, ops, transforms, utils
 from popxl._compat import attributes as _attributes
 from popxl._compat import import_paths as _import_paths
 from popxl._observing import SessionRequest, observe_sessions
@@ -41,7 +41,7 @@ from popxl.dtypes import (
     uint64,
 )
 from popxl.graph import Graph
-from popxl.ir import Ir
+from popxl.ir import Ir, observe_irs
 from popxl.module import Module
 from popxl.random_seed import create_seeds
 from popxl.remote_buffer import RemoteBuffer, remote_buffer, replica_sharded_buffer

@@ -3,11 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import tree
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from popxl import dtypes
 from popxl._ir.gradients import GradOp, derived
@@ -44,12 +46,12 @@ def custom_op(
     """Decorate a JAX function, so that calling it adds one op to the current graph.
 
     Each Tensor among the arguments, alone or in a list, tuple or dict, reaches the function as one
-    replica's JAX array. Other arguments are fixed when the op is added. Each array that the function
-    returns becomes a Tensor.
+    replica's JAX array. Other arguments, and any globals that the function reads, are fixed when the
+    op is added. Each array that the function returns becomes a Tensor.
 
     Args:
         shape: Takes the same arguments, with Tensors, and returns a `TensorSpec` in place of each
-            result. By default JAX traces the function to find them.
+            result. By default they are those that JAX finds.
         grad: A JAX function `(dy, *arguments)`, where `dy` has the form of the results. It returns a
             gradient or None for each Tensor argument, in order. By default JAX differentiates the function.
         name: The op's type in errors, reports and profiles. By default it is the function's name.
@@ -83,7 +85,7 @@ class _Use:
         bound.apply_defaults()
         self._keywords = list(bound.kwargs)
         leaves, self._arguments = tree.flatten((bound.args, list(bound.kwargs.values())))
-        # The function is traced later, by when the caller may have reused an array.
+        # The gradient is traced later, by when the caller may have reused an array.
         self._leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
@@ -101,28 +103,37 @@ class _Use:
         return function(*first, *args, **dict(zip(self._keywords, values, strict=True)))
 
     def _lower(self, *arrays: jax.Array) -> list[jax.Array]:
-        results = tree.leaves(self._call(self._function, arrays))
-        expected = cast(Any, self._results).num_leaves
-        if len(results) != expected:
-            raise popart_exception(f"{self._name} returns {len(results)} arrays, and its `shape` {expected}.")
-        return results
+        with jax.enable_x64(self._uses_64_bits):
+            return jaxpr_as_fun(self._traced)(*arrays)
 
     def _infer(self, *tensors: Tensor) -> list[TensorSpec]:
-        described = self._call(self._shape, tensors) if self._shape else self._traced(tensors)
-        specs, self._results = tree.flatten(described)
-        if not all(isinstance(spec, TensorSpec) for spec in specs):
+        described = self._call(self._shape, tensors) if self._shape else None
+        stated = tree.leaves(described)
+        if self._shape and not all(isinstance(spec, TensorSpec) for spec in stated):
             raise TypeError(f"`shape` must return a popxl.TensorSpec for each result, not {described!r}.")
+        results = self._trace(tensors, stated)
+        if not self._shape:
+            shards = {t.shape: t.meta_shape for t in tensors if t.meta_shape}
+            described = tree.map(
+                lambda r: TensorSpec(r.shape, dtypes.dtype.as_dtype(r.dtype), shards.get(r.shape, ())),
+                results,
+            )
+        specs, self._results = tree.flatten(described)
+        if (count := len(tree.leaves(results))) != len(specs):
+            raise popart_exception(f"{self._name} returns {count} arrays, and its `shape` {len(specs)}.")
         return specs
 
-    def _traced(self, tensors: Sequence[Tensor]) -> Any:
-        shards = {t.shape: t.meta_shape for t in tensors if t.meta_shape}
+    def _trace(self, tensors: Sequence[Tensor], stated: Sequence[TensorSpec]) -> Any:
+        """Record what the function computes now, since its globals may change before a Session is made."""
         types = [jax.ShapeDtypeStruct(t.shape, t.dtype.on_device) for t in tensors]
-        is_wide = any(jax.dtypes.canonicalize_dtype(t.dtype) != t.dtype for t in types)
-        with jax.enable_x64(is_wide or jax.enable_x64.value), jax.numpy_rank_promotion("allow"):
-            results = jax.eval_shape(lambda *arrays: self._call(self._function, arrays), *types)
-        return tree.map(
-            lambda r: TensorSpec(r.shape, dtypes.dtype.as_dtype(r.dtype), shards.get(r.shape, ())), results
-        )
+        used = [t.dtype for t in types] + [spec.dtype.on_device for spec in stated]
+        self._uses_64_bits = jax.enable_x64.value or any(jax.dtypes.canonicalize_dtype(d) != d for d in used)
+        trace = jax.make_jaxpr(lambda *arrays: self._call(self._function, arrays), return_shape=True)
+        with jax.enable_x64(self._uses_64_bits), jax.numpy_rank_promotion("allow"):
+            traced, results = trace(*types)
+            # JAX keeps a reference to a NumPy array, which the program may yet edit.
+            self._traced = ClosedJaxpr(traced.jaxpr, [jnp.array(constant) for constant in traced.consts])
+        return results
 
     def _given_gradient(self, op: GradOp, *dys: Tensor | None) -> list[Tensor | None]:
         grad = self._grad

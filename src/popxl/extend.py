@@ -1,7 +1,7 @@
 """What new ops and transforms are written with: the op record, and the IR behind the public classes."""
 
-from popxl._compiler.lost_nan import with_harmless_maxima
 from popxl._compiler.scope import Scope, widened
+from popxl._compiler.traits import with_harmless_maxima
 from popxl._custom_op import custom_op
 from popxl._ir.aliasing import aliased_inputs, storage_roots
 from popxl._ir.deferred import Deferred, Value, dense
@@ -29,6 +29,7 @@ from popxl.ir import Ir
 from popxl.ops._rules import elementwise, like_input
 from popxl.ops._sites import operands_of, pass_operand
 from popxl.ops.arithmetic import divide
+from popxl.ops.calls import CallSiteInfo
 from popxl.tensor import keep_resident
 from popxl.transforms.grad_info import connection, grad_graph_info
 
@@ -74,6 +75,7 @@ __all__ = [
     "require_memory",
     "require_supplied_gradient",
     "set_outputs",
+    "site_of",
     "storage_roots",
     "substitute",
     "vjp",
@@ -100,6 +102,11 @@ def ops_of(graph: Graph) -> tuple[Op, ...]:
 def call_sites(graph: Graph) -> tuple[Op, ...]:
     """The ops that call `graph`."""
     return tuple(graph._call_sites)
+
+
+def site_of(info: CallSiteInfo) -> Op:
+    """The op of a call, a loop or a conditional."""
+    return info._site
 
 
 def graph_of(tensor: Tensor) -> Graph:

@@ -1,7 +1,8 @@
 """The Ir: a whole program, as it is being built."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from popxl.streams import DeviceToHostStream, HostToDeviceStream
 _ir_ids = count()
 # Groupings and layouts list every replica.
 _MOST_REPLICAS = 2**20
+_observers: list[Callable[["Ir"], object]] = []
 
 
 class Ir:
@@ -41,6 +43,8 @@ class Ir:
         self.num_host_transfers = 1
         self._instances = Launch.current().instances if replication == "popdist" else 1
         self.replication_factor = Launch.current().replicas if replication == "popdist" else replication
+        for observer in tuple(_observers):
+            observer(self)
 
     @property
     def id(self) -> int:
@@ -170,3 +174,13 @@ class Ir:
 
     def __repr__(self) -> str:
         return f"Ir[id={self._id}]"
+
+
+@contextmanager
+def observe_irs(observer: Callable[[Ir], object]) -> Iterator[None]:
+    """Inside the block, call `observer` with each `Ir` that any thread makes."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)

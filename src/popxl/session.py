@@ -18,6 +18,7 @@ from popxl._compiler.program import Program
 from popxl._devices import OFFLINE_VARIABLE, DeviceInfo, DeviceType, describe_device
 from popxl._host_data import as_array
 from popxl._ir.spec import Shape
+from popxl._jax_internals import native_call
 from popxl._logging import log
 from popxl._memory import WORTH_RETURNING, return_freed_memory
 from popxl._observing import SessionRequest, announce
@@ -189,7 +190,7 @@ class Session:
                 with interrupts.deferred(), jax.enable_x64(True) if program.needs_64_bits else nullcontext():
                     state.updated[:], results, counters = self._executable(*given)
                 if not program.needs_64_bits:
-                    self._native_call = interrupts.native_call(self._executable)
+                    self._native_call = native_call(self._executable)
             outputs = io.to_host(results)
             # Reading any result waits for the whole run.
             if outputs and io.fixed_counts is not None:

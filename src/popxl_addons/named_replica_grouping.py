@@ -7,6 +7,7 @@ from typing import Self
 
 import popxl
 from popxl import ReplicaGrouping
+from popxl.replica_grouping import Replicated
 from popxl_addons.dot_tree import DotTree
 
 __all__ = [
@@ -73,7 +74,7 @@ def _span(grouping: ReplicaGrouping) -> int:
     return grouping.stride * grouping.group_size
 
 
-def _link_domain_size(ir: popxl.Ir | None) -> int:
+def _link_domain_size(ir: Replicated | None) -> int:
     options = json.loads(os.environ.get("POPLAR_TARGET_OPTIONS") or "{}")
     if "ipuLinkDomainSize" in options:
         return int(options["ipuLinkDomainSize"])

@@ -8,7 +8,7 @@ import popxl
 from popxl import ops
 from popxl.errors import popart_exception
 from popxl.extend import custom_op
-from tests.harness import evaluate, gradients, load, op_types, store
+from tests.harness import evaluate, gradients, load, op_types, run, store
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 DY = np.random.default_rng(1).normal(size=(3, 4)).astype(np.float32)
@@ -112,6 +112,31 @@ def test_an_array_argument_is_fixed_when_the_op_is_added():
         return y
 
     np.testing.assert_array_equal(evaluate(build, X), np.where(X > 0, X, 2 * X))
+
+
+@pytest.mark.parametrize("shape", [None, lambda x: x.spec])
+def test_what_the_function_closes_over_is_fixed_when_the_op_is_added(shape):
+    def build(x):
+        offsets, results = np.zeros(4, np.float32), []
+        for gain in (2, 3):
+            offsets[:] = 10 * gain
+            results.append(custom_op(lambda t: gain * t + offsets, shape=shape)(x))  # noqa: B023
+        offsets[:] = 0
+        return results
+
+    np.testing.assert_allclose(evaluate(build, X), [2 * X + 20, 3 * X + 30], rtol=1e-6)
+
+
+def test_64_bits_within_an_op_or_only_around_it():
+    with jax.enable_x64(True):
+        tiny = custom_op(lambda x: ((x.astype(jnp.float64) + 1e9) - 1e9).astype(jnp.float32) * 1)
+        ir = popxl.Ir()
+        with ir.main_graph:
+            result = store(tiny(popxl.variable(X)))
+    np.testing.assert_allclose(run(ir)[0][result], X, atol=1e-6)
+    pick = custom_op(lambda x: x[jnp.argmax(x[:, 0])] * 2)
+    row, _ = evaluate(lambda x, wide: (pick(x), wide), X, np.ones(1))
+    np.testing.assert_array_equal(row, 2 * X[X[:, 0].argmax()])
 
 
 def test_a_function_of_jax_itself():

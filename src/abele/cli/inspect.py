@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from abele.cli._common import checked_kernel
 from abele.errors import AbeleError
-from abele.viewer.report import render
+from abele.viewer import report
+from abele.viewer._script import program_of
 
 
 def inspect(
@@ -18,9 +19,6 @@ def inspect(
     compile: Annotated[bool, Option(help="Compile the program, to report its memory and kernels.")] = True,
 ) -> None:
     """Run SCRIPT until it makes a Session, and write a page on its graphs, variables, memory and kernels."""
-    # Imported here because it brings in `unittest`, which would slow the start of the other verbs.
-    from abele.viewer._script import program_of
-
     checked_kernel()
     # The script may change the working directory.
     destination = output.resolve()
@@ -28,9 +26,10 @@ def inspect(
         raise AbeleError(f"The report would replace {script}. Give --output another name.")
     if not destination.parent.is_dir():
         raise AbeleError(f"Cannot write {output}: there is no folder {output.parent}.")
-    report = render(*program_of(script.absolute(), arguments or [], session), script.name, compile)
+    program = program_of(script.absolute(), arguments or [], session)
+    page = report.inspect(program, title=script.name, compile=compile)
     try:
-        report.save(destination)
+        page.save(destination)
     except OSError as error:
         raise AbeleError(f"Cannot write {output}: {error.strerror}.") from error
     print(f"Wrote {output}")

@@ -6,13 +6,10 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
-from jax.extend.backend import register_backend_factory
 
+import popdist
 from abele.launcher.job import host_and_port
-from popxl._launch import Launch
-from popxl._runtime import instances
+from popdist import Launch
 
 # After this long without a sign of one instance, JAX ends the others. On one machine the launcher sees
 # a death itself, so there an instance may be held up for much longer, as in a debugger.
@@ -40,12 +37,9 @@ def join(launch: Launch, coordinator: str, gpu: int | None, is_across_hosts: boo
     )
     # The thread that gloo starts takes its scheduling from this one.
     with ThreadPoolExecutor(1, initializer=_wait_for_turns) as starter:
-        # JAX has no setting for this: it lets gloo listen wherever the machine's name resolves to.
-        client = distributed.global_state.client
-        gloo = starter.submit(_jax.make_gloo_tcp_collectives, client, hostname=address).result()
-    register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(gloo), priority=0, fail_quietly=False)
+        starter.submit(popdist.listen_for_collectives, address).result()
     # gloo gives up if its first use comes much later in one instance than in another.
-    instances.meet(f"start with {launch.replicas} replicas")
+    popdist.meet(f"start with {launch.replicas} replicas")
 
 
 def _wait_for_turns() -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import popxl
 from abele._files import cache_folder
 from popxl import ops
+from popxl.extend import options_of
 from popxl_addons import Module, NamedTensors, host_store
 
 
@@ -18,7 +19,7 @@ def variables(names: Iterable[str], array: Callable[[str], np.ndarray]) -> Named
 
 def attached_session(ir: popxl.Ir, int8_activations: bool = False) -> popxl.Session:
     """`ir` compiled, or read from the cache of programs, and ready to run."""
-    options = ir._pb_ir.getSessionOptions()
+    options = options_of(ir)
     options.enableEngineCaching, options.cachePath = True, str(cache_folder() / "programs")
     return popxl.Session(ir, "ipu_hw", False, int8_activations=int8_activations).__enter__()
 

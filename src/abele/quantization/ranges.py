@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from popxl_addons.ops.group_quantize_decompress._host import TOP_CODE, group_quantize_compress_numpy
+from popxl_addons.ops.group_quantize_decompress import TOP_CODE, group_quantize_compress_numpy
 
 # How far each end of the range is pulled in, in steps of min/max rounding.
 _CLIPS = [(low, high) for low in (0, 0.4, 0.8) for high in (0, 0.4, 0.8)] + [(1.3, 1.3), (2, 2)]

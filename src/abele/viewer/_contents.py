@@ -10,20 +10,20 @@ import jax
 import popxl
 from abele.viewer._fusion import unfused_products
 from abele_kernels import kernel_name
-from popxl._compiler.analysis import Analysis, analyse
-from popxl._runtime.layout import _shard_count
-from popxl.extend import Op, graphs_of, ops_of
+from popxl.analysis import Analysis, analyse, graphs_called_by, graphs_run_by, is_resident, shard_count
+from popxl.extend import Op, ops_of
 from popxl.tensor import Constant, Variable
 from popxl_addons.performance_utils import evaluate_FLOPs
 
 Json = dict[str, Any]
+Program = popxl.Ir | popxl.Session | popxl.SessionRequest
 
 
-def contents(ir: popxl.Ir, int8_activations: bool, compile: bool) -> Json:
+def contents(program: Program, compile: bool) -> Json:
     """The graphs that the main graph reaches, the variables, and what compiling shows."""
-    reached = set(ir.main_graph._reachable())
-    graphs = [g for g in graphs_of(ir.main_graph) if g in reached and not g._is_loop_wrapper]
-    analysis = analyse(ir, int8_activations) if compile else Analysis()
+    ir = program if isinstance(program, popxl.Ir) else program.ir
+    graphs = graphs_run_by(ir)
+    analysis = analyse(program) if compile else Analysis()
     describer = _Describer(graphs, analysis)
     return {
         "graphs": [describer.graph(graph) for graph in graphs],
@@ -55,15 +55,9 @@ def _variable(v: Variable) -> Json:
         "groups": grouping.num_groups,
         "groupSize": grouping.group_size,
         "stride": grouping.stride if grouping.is_const else None,
-        "shards": _shards(v),
-        "remote": v._resident is None,
+        "shards": shard_count(v),
+        "remote": not is_resident(v),
     }
-
-
-def _shards(v: Variable) -> int:
-    if not (v._is_sharded and v._remote):
-        return 1
-    return _shard_count(v, math.prod(v._remote.buffer.tensor_shape))
 
 
 def _tensor(t: popxl.Tensor) -> Json:
@@ -94,7 +88,7 @@ class _Describer:
         }
 
     def _op(self, op: Op, tensors: dict[popxl.Tensor, int]) -> Json:
-        callees = [graph._unwrapped() for graph in op.graphs]
+        callees = graphs_called_by(op)
         settings = {k: v for k, v in op.attrs.items() if v is not None and not isinstance(v, popxl.Graph)}
         return {
             "type": op.primitive.name,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import popxl
 from abele_kernels import kernel_name
-from popxl._compiler.analysis import Analysis
+from popxl.analysis import Analysis
 from popxl.extend import Op, call_sites, graph_of, ops_of, producer
 
 # What these make of a weight is no longer a weight.

@@ -9,8 +9,7 @@ from os import PathLike
 from pathlib import Path
 from string import Template
 
-import popxl
-from abele.viewer._contents import contents
+from abele.viewer._contents import Program, contents
 
 _SCRIPTS = (
     "vendor/dagre.min.js.LEGAL.txt",
@@ -36,26 +35,17 @@ class Report:
         )
 
 
-def inspect(
-    program: popxl.Ir | popxl.Session, *, title: str = "PopXL program", compile: bool = True
-) -> Report:
+def inspect(program: Program, *, title: str = "PopXL program", compile: bool = True) -> Report:
     """A report on the graphs, variables, FLOPs, memory and kernels of an Ir or a Session.
 
     The program is compiled but not run, and is left as it is. If it does not compile, the report
     gives the error in place of the compiler's figures. Without `compile` the report is quicker to make,
     and lacks memory and kernels.
     """
-    if isinstance(program, popxl.Session):
-        return render(program.ir, program._program.int8_activations, title, compile)
-    if not isinstance(program, popxl.Ir):
+    if not isinstance(program, Program):
         raise TypeError(f"inspect takes a popxl.Ir or a popxl.Session, not {type(program).__name__}.")
-    return render(program, False, title, compile)
-
-
-def render(ir: popxl.Ir, int8_activations: bool, title: str, compile: bool) -> Report:
-    """The report on `ir`, as a Session with that setting would compile it."""
     script = "\n".join(map(_resource, _SCRIPTS))
-    data = json.dumps(contents(ir, int8_activations, compile), separators=(",", ":"))
+    data = json.dumps(contents(program, compile), separators=(",", ":"))
     page = Template(_resource("page/index.html")).substitute(
         title=html.escape(title),
         style=_resource("page/style.css"),

@@ -15,8 +15,8 @@ from popxl_addons.ops.group_quantize_decompress import (
     group_quantize_compress_numpy,
     group_quantize_decompress,
     group_quantize_decompress_numpy,
+    pack_codes,
 )
-from popxl_addons.ops.group_quantize_decompress._host import pack_codes
 
 _HALF = np.dtype(np.float16)
 

@@ -2,17 +2,20 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import make_single_device_sharding
 
-from popxl._compiler import blame, fingerprint, in_place, limits, lost_nan
+from popxl import _jax_internals
+from popxl._compiler import blame, fingerprint, limits
+from popxl._compiler.backends import Options, current_backend
 from popxl._compiler.cache import CacheEntry
 from popxl._compiler.program import Arrays, Program
+from popxl._compiler.traits import Traits, traits_of
 from popxl._devices import DeviceInfo
 from popxl._logging import log
 from popxl.errors import popart_exception
@@ -21,14 +24,14 @@ from popxl.errors import popart_exception
 Executable = Callable[..., tuple[Arrays, Arrays, jax.Array]]
 
 
-def compiler_options(lowered: jax.stages.Lowered) -> dict[str, Any]:
-    """The settings that XLA needs to keep the program's meaning and its use of memory."""
-    # Otherwise XLA may drop a rounding to float16 that the program asked for.
-    options: dict[str, Any] = {"xla_allow_excess_precision": False}
-    if jax.default_backend() == "cpu":
-        text = lowered.as_text()
-        options |= in_place.cpu_options(text) | lost_nan.cpu_options(text)
-    return options
+class Lowering(NamedTuple):
+    module: jax.stages.Lowered
+    traits: Traits
+
+
+def compiler_options(traits: Traits) -> Options:
+    """XLA's settings for a program with these traits."""
+    return current_backend().options(traits)
 
 
 def compile_program(program: Program, device: DeviceInfo, cache: str | None = None) -> tuple[Executable, int]:
@@ -48,7 +51,7 @@ def compile_program(program: Program, device: DeviceInfo, cache: str | None = No
         return compiled, temporary_bytes(compiled)
 
     lower = functools.cache(lambda: _lower(program))
-    content = fingerprint.content(program, lower)
+    content = fingerprint.content(program, lambda: lower().module)
     described = f"{device.numIpus} {fingerprint.surroundings(program)} {content}"
     entry = CacheEntry(cache, hashlib.sha256(described.encode()).digest())
     loader: Callable[..., Executable] = _DeserializedOnDevices if program.spread.devices else _Deserialized
@@ -56,8 +59,8 @@ def compile_program(program: Program, device: DeviceInfo, cache: str | None = No
         return loaded
     compiled = _compile(program, lower())
     size = temporary_bytes(compiled)
-    if _stands_alone(lower()):
-        entry.save(compiled.runtime_executable().serialize(), size)
+    if _jax_internals.stands_alone(lower().module):
+        entry.save(_jax_internals.serialize(compiled), size)
     return compiled, size
 
 
@@ -84,41 +87,37 @@ def _blaming(program: Program) -> Iterator[None]:
         raise popart_exception(f"{error}\n{op.describe()}" if op else str(error)) from error
 
 
-def _lower(program: Program) -> jax.stages.Lowered:
+def _lower(program: Program) -> Lowering:
     with _blaming(program), limits.explaining_depth(program.ir.main_graph):
-        return program.lower()
+        traced = program.trace()
+        return Lowering(program.lower(traced), traits_of(traced.jaxpr.jaxpr, current_backend().platform))
 
 
-def _compile(program: Program, lowered: jax.stages.Lowered) -> Any:
+def _compile(program: Program, lowering: Lowering) -> Any:
     log("INFO", "Starting compilation.")
+    options = compiler_options(lowering.traits)
+    with_loops = compiler_options(replace(lowering.traits, has_control_flow=True))
     with _blaming(program), jax.enable_x64(program.needs_64_bits):
-        options = compiler_options(lowered)
-        compiled = lowered.compile(options)
+        compiled = lowering.module.compile(options)
         # XLA makes loops of its own, out of some scatters for example.
-        if options.get(in_place.REGION_ANALYSIS) and in_place.has_control_flow(compiled.as_text() or ""):
-            return lowered.compile(options | {in_place.REGION_ANALYSIS: False})
+        if options != with_loops and _jax_internals.has_control_flow(compiled):
+            return lowering.module.compile(with_loops)
         return compiled
 
 
-def _stands_alone(lowered: jax.stages.Lowered) -> bool:
-    """Whether the executable needs nothing of this process: no Python callback, no constant held by JAX."""
-    return re.search(r"custom_call @\w*callback|jax\.const\b", lowered.as_text()) is None
-
-
 class _Deserialized:
-    """An executable from XLA's bytes. JAX's own way of storing one is a pickle, so it is called directly."""
+    """An executable from XLA's bytes, which is called with flat lists."""
 
     def __init__(self, program: Program, payload: bytes) -> None:
         (device,) = jax.device_put(0).devices()
-        self._executable = device.client.deserialize_executable(payload, [device], None)
+        self._execute = _jax_internals.deserialize(payload, [device])
         # `jax.device_put` takes eight times as long.
         self._to_device = jax.jit(lambda arrays: arrays, out_shardings=make_single_device_sharding(device))
         self._updated = len(program.updated)
 
     def __call__(self, updated: Arrays, fixed: Arrays, inputs: list[Any], run_number: Any) -> Any:
         streamed = self._to_device(inputs if run_number is None else [*inputs, run_number])
-        results = self._executable.execute_sharded([*updated, *fixed, *streamed])
-        arrays = [array for (array,) in results.disassemble_into_single_device_arrays()]
+        arrays = [array for (array,) in self._execute([*updated, *fixed, *streamed])]
         return arrays[: self._updated], arrays[self._updated : -1], arrays[-1]
 
 
@@ -127,12 +126,11 @@ class _DeserializedOnDevices:
 
     def __init__(self, program: Program, payload: bytes) -> None:
         self._spread, self._updated = program.spread, len(program.updated)
-        devices = list(self._spread.devices)
-        self._executable = devices[0].client.deserialize_executable(payload, devices, None)
+        self._execute = _jax_internals.deserialize(payload, self._spread.devices)
         self._axes = [0] * self._updated + [1] * len(program.outputs) + [None]
 
     def __call__(self, updated: Arrays, fixed: Arrays, inputs: Arrays, run_number: Any) -> Any:
         numbers = [] if run_number is None else [jax.device_put(run_number, self._spread.sharding(None))]
-        results = self._executable.execute_sharded([*updated, *fixed, *inputs, *numbers])
-        arrays = list(map(self._spread.joined, self._axes, results.disassemble_into_single_device_arrays()))
+        results = self._execute([*updated, *fixed, *inputs, *numbers])
+        arrays = list(map(self._spread.joined, self._axes, results))
         return arrays[: self._updated], arrays[self._updated : -1], arrays[-1]

@@ -5,6 +5,7 @@ import os
 import jax
 from jax.sharding import Sharding, make_single_device_sharding
 
+from popxl._compiler.backends import current_backend
 from popxl._compiler.spread import Spread
 
 _VARIABLE = "ABELE_REMOTE_BUFFERS"
@@ -12,7 +13,7 @@ _VARIABLE = "ABELE_REMOTE_BUFFERS"
 
 def holds_remote_buffers(spread: Spread) -> bool:
     """Whether the host does: by default, where the device has a memory of its own."""
-    choice = os.environ.get(_VARIABLE) or ("device" if jax.default_backend() == "cpu" else "host")
+    choice = os.environ.get(_VARIABLE) or ("device" if current_backend().uses_host_memory else "host")
     if choice not in ("host", "device"):
         raise ValueError(f"{_VARIABLE} must be 'host' or 'device', not {choice!r}.")
     # XLA moves slices between memories. The lanes of a device would gather and scatter instead.

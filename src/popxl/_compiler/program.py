@@ -1,8 +1,6 @@
 """A whole run as one JAX function: state and inputs in, state and outputs out."""
 
-import contextlib
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +19,7 @@ from popxl._ir.effects import Effects
 from popxl._ir.slots import ConstantData, Counter, InputData, OutputData, RemoteData, RunNumber, Slot
 from popxl._ir.tensor import Tensor
 from popxl._ir.variable import Variable
+from popxl._jax_internals import forget_traces
 from popxl.ir import Ir
 
 Arrays = list[jax.Array]
@@ -105,7 +104,14 @@ class Program:
         place = host_memory.pinned(sharding) if key in self.on_host else sharding
         return jax.ShapeDtypeStruct(shape, dtype.on_device, sharding=place)
 
-    def lower(self) -> jax.stages.Lowered:
+    def lower(self, traced: jax.stages.Traced | None = None) -> jax.stages.Lowered:
+        """The program in StableHLO. It is traced first, unless the result of `trace` is given."""
+        with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
+            lowered = (traced or self.trace()).lower()
+        forget_traces()
+        return lowered
+
+    def trace(self) -> jax.stages.Traced:
         """Trace every graph once, however many replicas and devices there are."""
         function: Callable[..., Any] = self._run_one_replica
         axes = (0, [None if key in self.shared else 0 for key in self.fixed], 1, None)
@@ -128,9 +134,7 @@ class Program:
         places = [updated.sharding for updated in arguments[0]], None, None
         jitted = jax.jit(function, out_shardings=places, donate_argnums=0, keep_unused=True)
         with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
-            lowered = jitted.lower(*arguments, run_number)
-        _let_jax_forget_traces()
-        return lowered
+            return jitted.trace(*arguments, run_number)
 
     def _run_one_device(
         self, run_lanes: Callable[..., Any], *arguments: Any
@@ -177,12 +181,3 @@ class Program:
             # The extra entry gives the host something to wait for, even in a program with no streams.
             jnp.stack([*(state[counter] for counter in self.counters), jnp.int32(0)]),
         )
-
-
-def _let_jax_forget_traces() -> None:
-    """With `keep_unused`, a weak cache in JAX 0.12 holds its own keys, and so every program's executable.
-
-    The public `jax.clear_caches` would also make the user's own functions compile again.
-    """
-    with contextlib.suppress(KeyError, AttributeError):
-        sys.modules["jax._src.interpreters.pxla"]._dce_jaxpr.cache_clear()

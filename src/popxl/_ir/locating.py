@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 from popxl._ir.context import CONTEXT
 from popxl._ir.op import describe
 from popxl._ir.source import Source
 from popxl._ir.tensor import Tensor
 
-P = ParamSpec("P")
-R = TypeVar("R")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def locate(error: Exception, name: str, operands: Sequence[Tensor], source: Source) -> None:
@@ -25,11 +24,11 @@ def locate(error: Exception, name: str, operands: Sequence[Tensor], source: Sour
         error.add_note(where)
 
 
-def located(function: Callable[P, R]) -> Callable[P, R]:
+def located(function: Function) -> Function:
     """Decorate a public op, so that its own checks of its arguments name the op and the line too."""
 
     @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
@@ -37,7 +36,7 @@ def located(function: Callable[P, R]) -> Callable[P, R]:
             locate(error, function.__name__, operands, CONTEXT.current_source())
             raise
 
-    return wrapper
+    return cast(Function, wrapper)
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

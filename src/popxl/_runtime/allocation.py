@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import make_single_device_sharding
 
+from popxl._compiler.backends import current_backend
 from popxl._memory import explaining_failure
 
 # Smaller zeros are not worth a compilation.
@@ -24,7 +25,7 @@ _MADVISE.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 def copied(array: np.ndarray | jax.Array, place: Any) -> jax.Array:
     """A copy of `array`, which is finished before anything can write to the original again."""
     placed = jax.device_put(array, place)
-    if jax.default_backend() != "cpu":
+    if not current_backend().uses_host_memory:
         return placed.block_until_ready()
     # The CPU device shares an aligned NumPy array even with `may_alias=False`, which works only on its own.
     with explaining_failure(array.nbytes, f"The device's copy of an array of shape {array.shape}"):
@@ -34,7 +35,7 @@ def copied(array: np.ndarray | jax.Array, place: Any) -> jax.Array:
 def zeros(shape: tuple[int, ...], dtype: np.dtype, device: Any) -> jax.Array:
     """Zeros on `device`. On a CPU under Linux, a page of them takes no memory until it is written."""
     size = int(np.prod(shape)) * dtype.itemsize
-    if jax.default_backend() != "cpu":
+    if not current_backend().uses_host_memory:
         return jnp.zeros(shape, dtype, device=device)
     if size < _LAZY_BYTES or sys.platform != "linux":
         return copied(np.zeros(shape, dtype), device)

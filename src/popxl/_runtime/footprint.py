@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import jax
 
+from popxl._compiler.backends import current_backend
 from popxl._compiler.program import Program
 from popxl._host_data import bytes_filled_by_copy, is_aligned
 from popxl._ir.slots import ConstantData, OutputData, RemoteData, Slot
@@ -67,7 +68,7 @@ def _require_on_devices(program: Program, temporaries: int) -> None:
 
 
 def _devices_use_host_memory() -> bool:
-    return jax.default_backend() == "cpu"
+    return current_backend().uses_host_memory
 
 
 def _has_shared_storage(program: Program, key: Tensor | Slot) -> bool:

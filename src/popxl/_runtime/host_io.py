@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from popxl import dtypes
+from popxl._compiler.backends import current_backend
 from popxl._compiler.program import Program
 from popxl._host_data import is_aligned
 from popxl._ir.effects import Effects
@@ -49,7 +50,7 @@ class HostIo:
         )
         self.fixed_counts: np.ndarray | None = None
         sizes = [math.prod(shape) * dtype.itemsize for _, shape, dtype, _ in self._input_forms]
-        aligns = jax.default_backend() == "cpu" and max(sizes, default=0) >= LARGE_BYTES
+        aligns = current_backend().uses_host_memory and max(sizes, default=0) >= LARGE_BYTES
         self._aligned = AlignedInputs() if aligns else None
         # The first run takes the long way, which checks that there is room for the inputs.
         self._has_taken_inputs = False

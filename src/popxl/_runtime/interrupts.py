@@ -4,20 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
-
-from popxl._compiler.compile import Executable
-
-
-def native_call(executable: Executable) -> Executable | None:
-    """The C++ function behind an executable that has been called, if JAX made one.
-
-    Python handles signals only in its own frames and after a call in its own code. So if an iterator
-    calls this function, and its result is unpacked into place, no handler can run in between.
-    """
-    call = getattr(executable, "_call", None)
-    return None if isinstance(call, FunctionType) else call
 
 
 @contextmanager

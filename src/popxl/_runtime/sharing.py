@@ -7,6 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from popxl._compiler.backends import current_backend
 from popxl._compiler.program import Program
 from popxl._compiler.spread import Spread
 from popxl._host_data import aligned_zeros, is_aligned
@@ -64,7 +65,9 @@ class Placed:
         rows = np.asarray(source).view(self._dtype).reshape(count, math.prod(self._layout.shape))
         first, end = groups[0], groups[0] + len(groups)
         is_slice = groups == list(range(first, end))
-        if jax.default_backend() == "cpu" and (self.is_owned or not (is_slice and is_aligned(rows[first]))):
+        if current_backend().uses_host_memory and (
+            self.is_owned or not (is_slice and is_aligned(rows[first]))
+        ):
             require_memory(rows[0].nbytes * len(groups), f"A shared storage of shape {source.shape}")
         part = (rows[first:end] if is_slice else rows[groups]).reshape(shape)
         return allocation.copied(part, device) if self.is_owned else jax.device_put(part, device)

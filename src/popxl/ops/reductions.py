@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from popxl import dtypes
-from popxl._compiler.lost_nan import with_harmless_maxima
+from popxl._compiler.traits import with_harmless_maxima
 from popxl._ir.gradients import GradOp, derived, linear
 from popxl._ir.locating import located
 from popxl._ir.primitive import Primitive

@@ -7,7 +7,7 @@ from typing import Any
 
 import popxl
 from popxl import Graph, Tensor, ops
-from popxl.extend import producer
+from popxl.extend import producer, site_of
 from popxl.ops.calls import CallSiteInfo
 from popxl.transforms.grad_info import GradGraphInfo
 from popxl_addons.named_tensors import NamedTensors
@@ -68,7 +68,7 @@ class StageContext:
     ) -> dict[Tensor, Tensor]:
         """`grad_info.inputs_dict(call_info)`, with what the pipeline made restored for this micro-batch."""
         activations = grad_info.inputs_dict(call_info)
-        from_stage = self._stages.get(call_info._op.id)
+        from_stage = self._stages.get(site_of(call_info).id)
         if self._require_stage("Activations were restored") == from_stage:
             return activations
         restored = {

@@ -1,0 +1,63 @@
+"""What differs between the kinds of device that XLA compiles for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from popxl._compiler.traits import Traits
+
+Options = dict[str, Any]
+
+# Otherwise XLA may drop a rounding to float16 that the program asked for.
+_EVERYWHERE: Options = {"xla_allow_excess_precision": False}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One kind of device.
+
+    Attributes:
+        platform: Its name in `jax.lax.platform_dependent`, by which `abele_kernels` chooses a kernel.
+        options: The settings that XLA needs to keep the meaning of a program, and its use of memory.
+        uses_host_memory: Its arrays are in the host's memory, so the two can share them.
+        fuses_reads_into_updates: XLA may make an in-place update read what it has just overwritten.
+    """
+
+    platform: str
+    options: Callable[[Traits], Options] = lambda traits: dict(_EVERYWHERE)
+    uses_host_memory: bool = False
+    fuses_reads_into_updates: bool = False
+
+
+def _cpu_options(traits: Traits) -> Options:
+    # Without region analysis, a buffer is copied whole whenever a read of it and a write to it have no order.
+    # With it, XLA adds the missing order, but overlooks reads inside a loop, which then see the later write.
+    options = _EVERYWHERE | {"xla_cpu_copy_insertion_use_region_analysis": not traits.has_control_flow}
+    if traits.has_barrier:
+        # The first removes barriers before they have had any effect. The second makes one kernel of a
+        # small loop, and aborts the process on a barrier that is still in it.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
+    if traits.has_float_extremum and jax.__version_info__ < (0, 12):
+        # XLA's library for large reductions drops NaN from a maximum, even from a relu before a sum.
+        # Reductions take twice as long without it, so it is left out only where that could show.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return options
+
+
+def _gpu_options(traits: Traits) -> Options:
+    # Atomic additions, and the choice of algorithms by timing them, would make results vary between runs.
+    return _EVERYWHERE | {"xla_gpu_deterministic_ops": True}
+
+
+CPU = Backend("cpu", _cpu_options, uses_host_memory=True, fuses_reads_into_updates=True)
+GPU = Backend("cuda", _gpu_options)
+_BY_PLATFORM = {"cpu": CPU, "gpu": GPU, "cuda": GPU}
+
+
+def current_backend() -> Backend:
+    """The back end of JAX's default device, which is where a Session runs."""
+    device = jax.default_device.value or jax.default_backend()
+    platform = device if isinstance(device, str) else device.platform
+    return _BY_PLATFORM.get(platform) or Backend(platform)
