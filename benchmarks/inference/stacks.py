@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import popxl
-from abele.weights.formats import Int4
+from abele.weights.formats import Codes, Int4
 from benchmarks.measure import THREADS
 from popxl import ops
 from popxl_addons.ops.group_quantize_decompress import group_quantize_decompress
@@ -38,7 +38,9 @@ def random_layer(width: int, seed: int) -> Layer:
 
 def packed(layer: Layer) -> tuple[np.ndarray, ...]:
     """The codes, scales and biases of `group_quantize_decompress`."""
-    return Int4(GROUP_SIZE).pack(layer.codes, layer.scale, -8 * layer.scale)
+    return Int4(GROUP_SIZE).pack(
+        Codes(layer.codes.reshape(len(layer.codes), -1), layer.scale[..., 0], -8 * layer.scale[..., 0])
+    )
 
 
 def in_abele(layers: list[Layer], x: np.ndarray, dim: int = 0, int8_activations: bool = False) -> Run:

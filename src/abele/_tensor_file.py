@@ -41,6 +41,7 @@ _DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "U16": np.dtype(np.uint16),
     "I8": np.dtype(np.int8),
+    "U8": np.dtype(np.uint8),
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 

@@ -5,16 +5,31 @@ from abele_kernels._convolution import ConvGeometry, conv_data_gradient, conv_we
 from abele_kernels._dense import dense_matmul
 from abele_kernels._int4 import int4_decompress, int4_matmul
 from abele_kernels._int8 import int8_decompress, int8_matmul
+from abele_kernels._packed import packed_decompress, packed_matmul, packed_rows
+from abele_kernels._packing import (
+    TILE_ROWS,
+    Codes,
+    Grid,
+    check_packable,
+    pack_tiles,
+    packed_shape,
+    unpack_tiles,
+)
 from abele_kernels._pages import PagedCache, Places
+from abele_kernels._routing import routed_matmul
 from abele_kernels._selection import available_kernels, kernel_name
 from abele_kernels._store import store_in_cache, store_in_pages
 
 __all__ = [
+    "TILE_ROWS",
+    "Codes",
     "ConvGeometry",
+    "Grid",
     "PagedCache",
     "Places",
     "available_kernels",
     "cached_attention",
+    "check_packable",
     "conv_data_gradient",
     "conv_weight_gradient",
     "convolve",
@@ -24,7 +39,14 @@ __all__ = [
     "int8_decompress",
     "int8_matmul",
     "kernel_name",
+    "pack_tiles",
+    "packed_decompress",
+    "packed_matmul",
+    "packed_rows",
+    "packed_shape",
     "paged_attention",
+    "routed_matmul",
     "store_in_cache",
     "store_in_pages",
+    "unpack_tiles",
 ]

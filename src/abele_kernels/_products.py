@@ -1,4 +1,4 @@
-"""What the products with 4-bit and 8-bit weights share."""
+"""What the products with quantised weights share."""
 
 from collections.abc import Callable
 
@@ -29,12 +29,18 @@ def check_rows(function: str, x: Array, right_hand_shape: tuple[int, int], weigh
 def matmul_in_blocks(
     decompress: Callable[..., jax.Array], x: jax.Array, *weights: jax.Array, transposed: bool
 ) -> jax.Array:
-    """The product in plain JAX, decompressing some rows of the stored matrix at a time."""
+    """The product in plain JAX, decompressing some rows of the stored matrix at a time.
+
+    An entry on the first axis of `weights` may hold several rows.
+    """
     rows, columns = jax.eval_shape(decompress, *weights).shape
-    block_rows = max(1, _BLOCK_WEIGHTS // max(1, columns))
+    together = max(1, rows // max(1, len(weights[0])))
+    block_rows = together * max(1, _BLOCK_WEIGHTS // max(1, together * columns))
 
     def multiply_block(start: int | jax.Array, count: int) -> jax.Array:
-        block = decompress(*(lax.dynamic_slice_in_dim(part, start, count) for part in weights))
+        block = decompress(
+            *(lax.dynamic_slice_in_dim(w, start // together, count // together) for w in weights)
+        )
         if transposed:
             return jnp.matmul(x, block.T, precision="highest")
         return jnp.matmul(lax.dynamic_slice_in_dim(x, start, count, axis=1), block, precision="highest")

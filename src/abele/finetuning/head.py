@@ -41,7 +41,7 @@ def cross_entropy(
     def take_block(index: Tensor, given: Tensors) -> Tensors:
         # The last block ends with the vocabulary, so it may overlap the one before.
         start = -ops.maximum(-index * length, popxl.constant(length - vocabulary, popxl.int32))
-        matrix = stored_as.decode(*(rows(given[name], start, length) for name in parts))
+        matrix = stored_as.decode([rows(given[name], start, length) for name in parts], (length, x.shape[1]))
         is_repeated = ops.greater(index * length, positions_from(start, length))
         logits = ops.where(is_repeated, popxl.constant(-np.inf, popxl.float32), given["x"] @ matrix.T)
         top = _RUNNING_MAXIMUM(given["top"], logits)
@@ -55,5 +55,5 @@ def cross_entropy(
     zeros = ops.init((x.shape[0], 1), popxl.float32)
     first = {"top": zeros - np.inf, "total": zeros, "mixture": ops.init(x.shape, popxl.float32)}
     top, total, mixture = fold(blocks, take_block, first, {"x": x, **parts}).values()
-    right = ops.gather(stored_as.decode(*head), targets)
+    right = ops.gather(stored_as.decode(head, (vocabulary, x.shape[1])), targets)
     return top + ops.log(total) - ops.sum(x * right, axis=1, keepdims=True), mixture / total - right

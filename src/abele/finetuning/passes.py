@@ -90,7 +90,9 @@ class Passes:
 
     def _embedded(self, tokens: Tensor, weights: Tensors) -> tuple[Tensor, Tensors]:
         architecture, formats = self._model.architecture, self._model.formats
-        table = formats["embedding"].decode(*under("embedding", weights).values())
+        table = formats["embedding"].decode(
+            [*under("embedding", weights).values()], architecture.matrices()["embedding"].shape
+        )
         inputs = ops.gather(table, tokens), popxl.constant(0)
         _, graph = architecture.positions(formats).create_graph(*inputs)
         x, *position = _call(graph, under("positions", weights), *inputs)

@@ -14,10 +14,17 @@ from abele.models.architecture import Architecture, Formats, layer_of, role_of
 from abele.models.checkpoint import Checkpoint
 from abele.quantization import saved
 from abele.text.tokenizer import TOKENIZER_FILES
-from abele.weights.formats import Int4, fitting
+from abele.weights.formats import Float32, Format, Int4, Int8
 
 # The next rows of each part of a matrix.
 Parts: TypeAlias = tuple[np.ndarray, ...]
+
+
+def fitting(bits: int, columns: int) -> Format:
+    """The usual format of this many bits, with smaller groups, or as floats, if `columns` needs that."""
+    kind, largest = (Int4, 64) if bits == 4 else (Int8, 32)
+    sizes = [size for size in (64, 32, 16, 8, 4) if size <= largest and columns % size == 0]
+    return kind(sizes[0]) if sizes else Float32()
 
 
 def usual_formats(architecture: Architecture, group_size: int | None = None) -> Formats:

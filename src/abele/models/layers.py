@@ -25,7 +25,7 @@ def declare_vector(module: Module, name: str, length: int) -> popxl.Tensor:
 def declare_matrix(module: Module, stored_as: Format, rows: int, columns: int) -> popxl.Tensor:
     """A float32 `(rows, columns)` tensor, from variable inputs in a format."""
     parts = stored_as.parts(rows, columns)
-    return stored_as.decode(*(declare(module, name, spec) for name, spec in parts.items()))
+    return stored_as.decode([declare(module, name, spec) for name, spec in parts.items()], (rows, columns))
 
 
 def positions_from(start: popxl.Tensor, length: int) -> popxl.Tensor:

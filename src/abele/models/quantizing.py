@@ -22,7 +22,7 @@ from abele.quantization.gptq import compensated
 from abele.quantization.ranges import search_levels
 from abele.text.tokenizer import Tokenizer
 from abele.text.windows import cut_windows
-from abele.weights.formats import Int4
+from abele.weights.formats import Codes, Int4
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,13 @@ class _RangeSearch(Conversion):
             if isinstance(stored_as, Int4):
                 groups = rows.reshape(len(rows), -1, stored_as.group_size)
                 levels = search_levels(groups, np.ones(groups.shape[1:]))
-                parts = stored_as.pack(levels.codes(groups), *levels)
+                parts = stored_as.pack(
+                    Codes(levels.codes(groups).reshape(rows.shape), *(v[..., 0] for v in levels))
+                )
             else:
                 parts = stored_as.encode(rows)
             lost, total = (
-                lost + np.square(stored_as.restore(*parts) - rows).sum(),
+                lost + np.square(stored_as.restore(parts, rows.shape) - rows).sum(),
                 total + np.square(rows).sum(),
             )
             yield parts
@@ -95,10 +97,10 @@ class _Gptq(_RangeSearch):
         stored_as, moments = self.formats[role], self._moments.pop(role)
         if isinstance(stored_as, Int4):
             codes, levels = compensated(weight, moments, stored_as.group_size)
-            parts = stored_as.pack(codes, *levels)
+            parts = stored_as.pack(Codes(codes.reshape(weight.shape), *(v[..., 0] for v in levels)))
         else:
             parts = stored_as.encode(weight)
-        self._rounded[role] = stored_as.restore(*parts)
+        self._rounded[role] = stored_as.restore(parts, weight.shape)
         self._note_error(name, *(np.vdot(m @ moments, m) for m in (self._rounded[role] - weight, weight)))
         yield parts
 

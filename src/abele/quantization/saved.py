@@ -1,6 +1,5 @@
 """The folder that holds a quantised model. docs/models.md describes it."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ import numpy as np
 from abele._files import check_version, read_json
 from abele._tensor_file import ArraySpec, TensorFile, write_tensors
 from abele.errors import AbeleError
-from abele.weights.formats import FORMATS, Format
+from abele.weights.formats import Format, format_from_json
 from popxl_addons.durable import publish
 
 VERSION = 1
@@ -56,7 +55,7 @@ class SavedWeights:
             raise AbeleError(f"{path} does not describe a quantised model: its format is not {_FORMAT!r}.")
         check_version(path, manifest.get("version"), VERSION)
         try:
-            self.formats = {role: _parse_format(**entry) for role, entry in manifest["matrices"].items()}
+            self.formats = {role: format_from_json(entry) for role, entry in manifest["matrices"].items()}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise AbeleError(f"The 'matrices' of {path} cannot be understood: {error!r}.") from error
         self._file = TensorFile(folder / _WEIGHTS)
@@ -82,12 +81,6 @@ class SavedWeights:
         return self._file.map(name)
 
 
-def _parse_format(bits: int, **fields: int) -> Format:
-    if any(type(size) is not int or size <= 0 or size % 4 for size in fields.values()):
-        raise ValueError(f"{fields} is not a positive multiple of 4")
-    return FORMATS[bits](**fields)
-
-
 def save(
     folder: Path,
     formats: Mapping[str, Format],
@@ -100,7 +93,7 @@ def save(
 
     `record` says how the model was quantised. A `folder` that has anything in it is an `OSError`.
     """
-    matrices = {role: {"bits": f.bits, **dataclasses.asdict(f)} for role, f in formats.items()}  # type: ignore[call-overload]
+    matrices = {role: f.to_json() for role, f in formats.items()}
     folder.parent.mkdir(parents=True, exist_ok=True)
     holder = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
     try:

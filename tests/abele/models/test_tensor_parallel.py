@@ -28,7 +28,7 @@ def test_a_cut_never_falls_inside_a_group():
     cut = Cut(1, (12,), (share_of(12, 1, stored_as.group_size, replicas=2),))
 
     def product(x, *parts):
-        return ops.collectives.replicated_all_reduce(x @ stored_as.decode(*parts).T)
+        return ops.collectives.replicated_all_reduce(x @ stored_as.decode(parts, (1, 8)).T)
 
     arrays = [cut.parts(array, 2) for array in (np.ones((1, 12), np.float32), *stored_as.encode(row))]
     assert evaluate(product, *arrays, replicas=2).ravel().tolist() == [24, 24]

@@ -5,7 +5,7 @@ import pytest
 
 from abele.quantization.gptq import compensated
 from abele.quantization.ranges import search_levels
-from abele.weights.formats import Int4, Int8
+from abele.weights.formats import Codes, Int4, Int8
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -23,7 +23,7 @@ def searched(groups):
 
 def test_the_search_is_never_worse_than_min_max_and_is_better_overall():
     groups = WEIGHT.reshape(48, 5, 32)
-    min_max = Int4(32).restore(*Int4(32).encode(WEIGHT)).reshape(groups.shape)
+    min_max = Int4(32).restore(Int4(32).encode(WEIGHT), WEIGHT.shape).reshape(groups.shape)
     before, after = (np.square(rounded - groups).sum(-1) for rounded in (min_max, searched(groups)))
     assert (after <= before * 1.0001).all()
     assert after.sum() < 0.9 * before.sum()
@@ -35,13 +35,13 @@ def test_the_search_keeps_groups_that_are_already_exact():
 
 
 def test_packing_puts_the_first_code_in_the_top_nibble():
-    assert Int4(8).pack(np.arange(1, 9).reshape(1, 1, 8), None, None)[0].tolist() == [[[0x1234, 0x5678]]]
+    assert Int4(8).pack(Codes(np.arange(1, 9)[None], *np.ones((2, 1, 1))))[0].tolist() == [[[0x1234, 0x5678]]]
 
 
 def test_eight_bits_are_within_half_a_step_and_keep_zeros():
     matrix = np.concatenate([WEIGHT, np.zeros((1, 160), np.float32)])
     steps = np.abs(matrix).reshape(49, 5, 32).max(-1).repeat(32, axis=1) / 127
-    assert (np.abs(Int8(32).restore(*Int8(32).encode(matrix)) - matrix) <= 0.501 * steps).all()
+    assert (np.abs(Int8(32).restore(Int8(32).encode(matrix), matrix.shape) - matrix) <= 0.501 * steps).all()
 
 
 def test_compensation_gives_the_codes_of_the_paper_s_update_rule():
