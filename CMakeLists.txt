@@ -25,6 +25,7 @@ add_library(abele_kernels MODULE
   csrc/isa.cc
   csrc/parallel.cc
   csrc/ffi/batch.cc
+  csrc/sampling/handler.cc
   csrc/attention/attend.cc
   csrc/attention/handler.cc
   csrc/attention/store.cc
@@ -45,6 +46,7 @@ set_target_properties(abele_kernels PROPERTIES PREFIX lib SUFFIX .so)
 function(add_instruction_set name)
   add_library(routines_${name} OBJECT
     csrc/attention/routines.cc
+    csrc/sampling/routines.cc
     csrc/conv/routines.cc
     csrc/dense/routines.cc
     csrc/matmul/float32/routines.cc

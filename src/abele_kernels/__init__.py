@@ -17,16 +17,20 @@ from abele_kernels._packing import (
 )
 from abele_kernels._pages import PagedCache, Places
 from abele_kernels._routing import routed_matmul
+from abele_kernels._sampling import NONE_ALLOWED, NOT_FINITE, SamplingOptions, sample_tokens
 from abele_kernels._selection import available_kernels, kernel_name
 from abele_kernels._store import store_in_cache, store_in_pages
 
 __all__ = [
+    "NONE_ALLOWED",
+    "NOT_FINITE",
     "TILE_ROWS",
     "Codes",
     "ConvGeometry",
     "Grid",
     "PagedCache",
     "Places",
+    "SamplingOptions",
     "available_kernels",
     "cached_attention",
     "check_packable",
@@ -46,6 +50,7 @@ __all__ = [
     "packed_shape",
     "paged_attention",
     "routed_matmul",
+    "sample_tokens",
     "store_in_cache",
     "store_in_pages",
     "unpack_tiles",

@@ -11,6 +11,7 @@ INT4_MATMUL = "abele_int4_matmul_v1"
 INT8_MATMUL = "abele_int8_matmul_v1"
 CACHED_ATTENTION = "abele_cached_attention_v2"
 STORE_IN_CACHE = "abele_store_in_cache_v2"
+SAMPLE_TOKENS = "abele_sample_tokens_v1"
 CONVOLUTION = "abele_convolution_v1"
 DENSE_MATMUL = "abele_dense_matmul_v1"
 
@@ -18,7 +19,15 @@ DENSE_MATMUL = "abele_dense_matmul_v1"
 _library = ctypes.CDLL(str(resources.files("abele_kernels") / "libabele_kernels.so"))
 _library.abele_supported_isa.argtypes = [ctypes.c_size_t]
 _library.abele_supported_isa.restype = ctypes.c_char_p
-for _name in (INT4_MATMUL, INT8_MATMUL, CACHED_ATTENTION, STORE_IN_CACHE, CONVOLUTION, DENSE_MATMUL):
+for _name in (
+    INT4_MATMUL,
+    INT8_MATMUL,
+    CACHED_ATTENTION,
+    STORE_IN_CACHE,
+    SAMPLE_TOKENS,
+    CONVOLUTION,
+    DENSE_MATMUL,
+):
     _handler = _library[_name.rpartition("_")[0]]
     jax.ffi.register_ffi_target(_name, jax.ffi.pycapsule(_handler), platform="cpu")
 
