@@ -14,6 +14,7 @@ from popxl import _dot
 from popxl._compiler import blame, finite
 from popxl._compiler.ambiguity import check_unambiguous
 from popxl._compiler.compile import Executable, compile_afresh, compile_program, temporary_bytes
+from popxl._compiler.lost_updates import warn_of_lost_updates
 from popxl._compiler.program import Program
 from popxl._devices import OFFLINE_VARIABLE, DeviceInfo, DeviceType, describe_device
 from popxl._host_data import as_array
@@ -72,6 +73,7 @@ class Session:
         if ir._options.enableInplaceAmbiguityChecking:
             for graph in self._program.graphs:
                 check_unambiguous(graph)
+        warn_of_lost_updates(self._program.graphs)
         garbage.collect_if_due(self._program)
         if self._device.type is not DeviceType.OfflineIpu:
             footprint.require_before_compiling(self._program)

@@ -31,6 +31,19 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     return operator
 
 
+def _augmented(name: str, symbol: str) -> Callable[[Any, Any], Tensor]:
+    """An operator such as `-=`, which makes a new tensor. Its op is marked, in case an update was meant."""
+    binary = _binary(name)
+
+    def operator(self: Tensor, other: Any) -> Tensor:
+        result = binary(self, other)
+        if result._producer is not None:
+            result._producer.hints["rebinds_with"] = symbol
+        return result
+
+    return operator
+
+
 class TensorOperators:
     # Both make NumPy hand `array * tensor` over to the tensor.
     __array_ufunc__ = None
@@ -45,6 +58,10 @@ class TensorOperators:
     __and__, __rand__ = _binary("logical_and"), _binary("logical_and", reflected=True)
     __or__, __ror__ = _binary("logical_or"), _binary("logical_or", reflected=True)
     __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+    __isub__, __imul__ = _augmented("sub", "-="), _augmented("mul", "*=")
+    __itruediv__, __imod__ = _augmented("div", "/="), _augmented("fmod", "%=")
+    __imatmul__, __ipow__ = _augmented("matmul", "@="), _augmented("pow", "**=")
+    __iand__, __ior__ = _augmented("logical_and", "&="), _augmented("logical_or", "|=")
 
     def __iadd__(self: Any, other: Any) -> Tensor:
         OPS.add_(self, self._ensure_tensor(other))
