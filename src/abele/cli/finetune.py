@@ -15,7 +15,7 @@ from abele.models.loading import DEFAULT_MODEL
 
 
 def finetune(
-    data: Annotated[Path, Argument(help="A UTF-8 text, or JSON Lines with a chat on each line.")],
+    data: Annotated[Path, Argument(help="A UTF-8 text, or chats or pairs in JSON, JSON Lines or CSV.")],
     output: Annotated[Path, Option(help="A new or empty folder for the adapter, or a run to resume.")],
     model: _common.Model = DEFAULT_MODEL,
     steps: Annotated[int | None, Option(help="Steps in all.", show_default="1 to 3 passes")] = None,
@@ -66,6 +66,7 @@ def finetune(
     if as_json:
         print_json(report)
         return
+    print(f"Data: {report.data}")
     resumed = f" (resumed from {report.resumed_from})" if report.resumed_from else ""
     print(
         f"Steps: {report.steps}{resumed}, over {report.training_windows} windows of {report.context} tokens"

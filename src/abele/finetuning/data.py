@@ -4,12 +4,14 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Self
 
 import numpy as np
 
 from abele.errors import AbeleError
-from abele.finetuning.chats import Chat
+from abele.finetuning.chats import Chat, Example, examples_of
+from abele.finetuning.data_files import Data
 from abele.models.architecture import Architecture
 from abele.text.tokenizer import Tokenizer
 from abele.text.windows import tokens_of
@@ -18,6 +20,9 @@ from popxl.extend import require_memory
 _SHORTEST_USUAL_CONTEXT = 16
 _HELD_OUT_ONE_IN = 10
 _MOST_HELD_OUT = 32
+_ANY_DAY = datetime(2000, 1, 1)
+# More tokens than another date adds to a prompt.
+_ROOM_FOR_DATE = 16
 
 
 @dataclass(frozen=True)
@@ -47,45 +52,44 @@ class Windows:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The windows, a `description` of where they came from, and a `digest` by which a run knows its data."""
+
     training: Windows
     held_out: Windows
+    description: str
+    digest: str
 
     @property
     def context(self) -> int:
         return self.training.tokens.shape[1]
 
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for windows in (self.training, self.held_out):
-            digest.update(windows.tokens.astype("<i4").tobytes() + windows.counted.tobytes())
-        return digest.hexdigest()
 
-
-def cut(
-    data: str | Sequence[Chat], tokenizer: Tokenizer, architecture: Architecture, context: int | None
-) -> Dataset:
+def cut(data: Data, tokenizer: Tokenizer, architecture: Architecture, context: int | None) -> Dataset:
     """Windows of `context` tokens, by default as many as suit the data. Its last tenth is held out."""
-    longest = architecture.window_length(context)
-    if isinstance(data, str):
-        tokens = tokens_of(data, tokenizer)
+    usual = architecture.window_length(context)
+    if isinstance(data.content, str):
+        tokens = tokens_of(data.content, tokenizer)
         shortened = max(_SHORTEST_USUAL_CONTEXT, len(tokens) // _HELD_OUT_ONE_IN)
-        dataset = _cut_text(tokens, context or min(longest, shortened))
+        training, held_out = _cut_text(tokens, context or min(usual, shortened))
+        dataset = Dataset(training, held_out, data.description, _digest(training, held_out))
     else:
-        if len(data) < 2:
-            raise AbeleError("There is too little data: one chat is needed to train on, and one to hold out.")
-        chats = [chat.encode(tokenizer) for chat in data]
-        context = context or min(longest, max(len(tokens) for tokens, _ in chats))
-        kept = len(chats) - _held_out(len(chats))
-        dataset = Dataset(_cut_chats(chats[:kept], context), _cut_chats(chats[kept:], context))
+        dataset = _cut_chats(data.content, data.description, tokenizer, context, architecture.context)
     architecture.check_tokens((dataset.training.tokens.max(), dataset.held_out.tokens.max()), "data")
     return dataset
+
+
+def _digest(*parts: Windows) -> str:
+    digest = hashlib.sha256()
+    for windows in parts:
+        digest.update(windows.tokens.astype("<i4").tobytes() + windows.counted.tobytes())
+    return digest.hexdigest()
 
 
 def _held_out(count: int) -> int:
     return min(_MOST_HELD_OUT, max(1, count // _HELD_OUT_ONE_IN))
 
 
-def _cut_text(tokens: np.ndarray, context: int) -> Dataset:
+def _cut_text(tokens: np.ndarray, context: int) -> tuple[Windows, Windows]:
     if len(tokens) < 2 * context:
         raise AbeleError(
             f"There is too little text: {len(tokens)} tokens, where a window of {context} is needed to "
@@ -94,13 +98,53 @@ def _cut_text(tokens: np.ndarray, context: int) -> Dataset:
     end = len(tokens) - _held_out(len(tokens) // context) * context
     # The last training window reaches back into the one before, so that it is full.
     training = np.stack([tokens[min(s, end - context) :][:context] for s in range(0, end, context)])
-    return Dataset(
-        *(Windows(t, np.ones(t.shape, bool)) for t in (training, tokens[end:].reshape(-1, context)))
+    held_out = tokens[end:].reshape(-1, context)
+    return Windows(training, np.ones(training.shape, bool)), Windows(held_out, np.ones(held_out.shape, bool))
+
+
+def _cut_chats(
+    chats: Sequence[Chat], description: str, tokenizer: Tokenizer, context: int | None, model_context: int
+) -> Dataset:
+    if len(chats) < 2:
+        raise AbeleError("There is too little data: one chat is needed to train on, and one to hold out.")
+    stops, now = tokenizer.stop_tokens, datetime.now()
+    examples = [examples_of(chat, tokenizer, stops, now) for chat in chats]
+    # A run must resume on another day, so neither its digest nor its windows' length can follow the date.
+    is_dated = any(
+        template and "strftime_now" in template.names
+        for template in map(tokenizer.chat_template, (False, True))
     )
+    undated = [examples_of(chat, tokenizer, stops, _ANY_DAY) for chat in chats] if is_dated else examples
+
+    needs = [max(int(np.flatnonzero(each.counted)[-1]) + 1 for each in of_chat) for of_chat in examples]
+    if context is None:
+        if max(needs) > model_context:
+            raise AbeleError(
+                f"{chats[int(np.argmax(needs))].place} has {max(needs)} tokens, and the model's context is "
+                f"{model_context}. Shorten the chat, or give a context to have it cut into windows that do "
+                "not see its start."
+            )
+        longest = max(len(each.tokens) for of_chat in undated for each in of_chat)
+        context = min(model_context, max(longest + _ROOM_FOR_DATE * is_dated, *needs))
+    if too_long := sum(need > context for need in needs):
+        description += (
+            f"; {too_long:,} cut into windows that do not see their start, as they need more context"
+        )
+
+    kept = len(chats) - _held_out(len(chats))
+    parts = slice(kept), slice(kept, None)
+    training, held_out = (_windows(examples[part], context) for part in parts)
+    digest = _digest(*(_windows(undated[part], context, whole_turns=True) for part in parts))
+    return Dataset(training, held_out, description, digest)
 
 
-def _cut_chats(chats: Sequence[tuple[np.ndarray, np.ndarray]], context: int) -> Windows:
-    pieces = list(itertools.chain.from_iterable(_pieces(*chat, context) for chat in chats))
+def _windows(chats: Sequence[list[Example]], context: int, whole_turns: bool = False) -> Windows:
+    """`whole_turns` count in the digest, as version 1 of the training state has it."""
+    pieces = [
+        piece
+        for each in itertools.chain.from_iterable(chats)
+        for piece in _pieces(each.tokens, each.turns if whole_turns else each.counted, context)
+    ]
     require_memory(5 * len(pieces) * context, f"Padding {len(chats):,} chats to {context:,} tokens")
     windows = Windows(*(np.zeros((len(pieces), context), dtype) for dtype in (np.int32, bool)))
     for row, (tokens, counted) in enumerate(pieces):

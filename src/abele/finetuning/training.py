@@ -12,8 +12,8 @@ from abele._instances import check_replicas
 from abele._memory import refusing_too_large
 from abele._progress import Progress, silent
 from abele.errors import AbeleError
-from abele.finetuning.chats import read_data
 from abele.finetuning.data import cut
+from abele.finetuning.data_files import read_data
 from abele.finetuning.frozen import Frozen
 from abele.finetuning.memory import check_room
 from abele.finetuning.output import Run
@@ -37,6 +37,7 @@ class FinetuningReport:
         training_loss: The mean of the last ten of `losses`.
         initial_held_out_loss: That of the model without the adapter.
         parameters: How many the adapter has.
+        data: How the file of data was read, in words.
     """
 
     folder: str
@@ -50,6 +51,7 @@ class FinetuningReport:
     held_out_windows: int
     parameters: int
     losses: list[float]
+    data: str
 
 
 @refusing_too_large()
@@ -74,14 +76,14 @@ def finetune(
     """Train a low-rank adapter for every projection of a model, over its frozen 4-bit weights.
 
     Args:
-        data: A UTF-8 file of plain text, or of JSON Lines with a chat on each line.
+        data: A UTF-8 file of plain text, or of chats or pairs in JSON, JSON Lines or CSV.
         model: A folder, or else a name on the hub.
         output: A new or empty folder for the adapter, or one with a run to resume.
         steps: How many to have taken in all; by default one pass over the data, or up to three if short.
         rank: That of each adapted module.
         alpha: The adapter is scaled by `alpha / rank`; by default by 2.
         learning_rate: Adam's, which is constant.
-        context: The tokens in a window; by default 512, or fewer to suit the model and the data.
+        context: The tokens in a window; by default those of the longest chat, or up to 512 of a text.
         batch_size: The windows in a step, which the replicas share; by default one each.
         replicas: How many copies of the step run side by side, and average their gradients.
         seed: Decides the adapter's first values and the order of the data.
@@ -108,7 +110,7 @@ def finetune(
         settings = {
             "model_weights_sha256": frozen.digest(),
             "context": dataset.context,
-            "data_sha256": dataset.digest(),
+            "data_sha256": dataset.digest,
             "rank": rank,
             "alpha": alpha,
             "learning_rate": learning_rate,
@@ -173,6 +175,7 @@ def finetune(
             len(dataset.held_out),
             sum(stack.size for stack in run.state.adapter.values()),
             run.losses,
+            dataset.description,
         )
 
 

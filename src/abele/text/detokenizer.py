@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable
 import tokenizers
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 # Byte-level vocabularies spell a printable Latin-1 byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -53,13 +54,18 @@ def _steps(decoder: dict) -> Iterable[str]:
 
 
 class Detokenizer:
-    """The text that follows a prompt. Bytes that are not UTF-8 become U+FFFD."""
+    """The text that follows a prompt. Bytes that are not UTF-8 become U+FFFD.
 
-    def __init__(self, spelling: Spelling, prompt: Iterable[int], shown: Collection[int]) -> None:
+    A tokenizer that `tidies` has asked for no space before punctuation or an English contraction.
+    """
+
+    def __init__(
+        self, spelling: Spelling, prompt: Iterable[int], shown: Collection[int], tidies: bool
+    ) -> None:
         self._spelling, self._hidden = spelling, spelling.special.difference(shown)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         text = [token for token in prompt if token not in self._hidden]
-        self._starts_text = not text
+        self._starts_text, self._tidies, self._held = not text, tidies, ""
         # A prompt that is given as tokens may end inside a character, which has at most three bytes there.
         self._characters.decode(b"".join(map(spelling.bytes_of, text[-3:])))
 
@@ -69,8 +75,19 @@ class Detokenizer:
             return ""
         piece = self._spelling.bytes_of(token, self._starts_text)
         self._starts_text = False
-        return self._characters.decode(piece)
+        text = self._characters.decode(piece)
+        if not self._tidies:
+            return text
+        self._held += text
+        # The next characters can only remove a space among the last three.
+        return "" if " " in self._held[-3:] else self._release()
 
     def finish(self) -> str:
         """What is left once there are no more tokens: U+FFFD if they ended inside a character."""
-        return self._characters.decode(b"", final=True)
+        return self._release() + self._characters.decode(b"", final=True)
+
+    def _release(self) -> str:
+        text, self._held = self._held, ""
+        for untidy in _UNTIDY:
+            text = text.replace(untidy, untidy.strip())
+        return text

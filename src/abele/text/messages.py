@@ -9,6 +9,8 @@ from abele.errors import AbeleError
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
+# Templates read the first or the second.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -31,6 +33,8 @@ def checked_message(message: object, place: str) -> dict[str, Any]:
         raise AbeleError(f'{place} has "tool_calls" that are {_kind(calls)}, not a list.')
     if calls:
         checked["tool_calls"] = [_checked_call(call, place) for call in calls]
+    if reasoning := next((checked[key] for key in REASONING_KEYS if key in checked), None):
+        checked = {"thinking": reasoning} | checked | {"reasoning_content": reasoning}
     if "content" not in message and not calls:
         raise AbeleError(f'{place} needs a "content" that is a string.')
     return checked | {"content": _text_of(checked.get("content", ""), place)}
@@ -82,8 +86,9 @@ def _checked_call(call: object, place: str) -> dict[str, Any]:
             ) from error
     if not isinstance(arguments, Mapping):
         raise AbeleError(f"{place} has a tool call whose arguments are {_kind(arguments)}, not an object.")
-    identity = {} if call.get("id") is None else {"id": call["id"]}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    outer = call if "function" in call else {"id": call.get("id"), "type": "function"}
+    outer = {key: value for key, value in outer.items() if value is not None}
+    return outer | {"function": {"name": function["name"], "arguments": arguments}}
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[Any]]:

@@ -1,29 +1,32 @@
 """Between text and a model's tokens."""
 
 import functools
-import json
 import math
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
-import jinja2
-import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from abele._files import parse_json, parse_text, read_bytes, read_optional_json
+from abele._files import read_bytes, read_optional_json
 from abele.errors import AbeleError
+from abele.text.control_tokens import ControlTokens, unmarked
 from abele.text.detokenizer import Detokenizer, Spelling
 from abele.text.messages import Message, Tool, checked_messages, checked_tools
+from abele.text.settings import SETTINGS, Files, Settings
+from abele.text.template import TEMPLATE_FILES, ChatTemplate, read_templates
+from abele.text.vocabulary import Vocabulary, read_vocabulary
 from popxl.extend import require_memory
 
+_IN_PARTS = ("vocab.json", "merges.txt")
 TOKENIZER_FILES = (
     "tokenizer.json",
-    "tokenizer_config.json",
+    *_IN_PARTS,
+    SETTINGS,
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "added_tokens.json",
+    *TEMPLATE_FILES.values(),
+    "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
 )
 # The library keeps a record of about this size for each byte of the text that it is given.
@@ -32,17 +35,18 @@ _LONGEST_TOKEN = 256
 
 
 class Tokenizer:
-    """A model's tokenizer and chat template, from the `files` of `TOKENIZER_FILES` that it has.
+    """A model's tokenizer and chat template, which give the same tokens as transformers 5.
 
-    Errors name `source` as their folder. `config` is the model's `config.json`, whose type of model has a
-    say in how the files are read. They are parsed when first needed, and any thread may use the result.
+    `files` has the contents of those of `TOKENIZER_FILES` that exist, each under its last name, and errors
+    give `source` as their folder. `config` is the model's `config.json`, whose type of model has a say in how
+    they are read. They are parsed when first needed, and several threads may use the result at once.
     """
 
     def __init__(
         self, files: Mapping[str, bytes], source: str, config: Mapping[str, Any] | None = None
     ) -> None:
         self.files: Mapping[str, bytes] = MappingProxyType(dict(files))
-        self._folder, self._config = Path(source), config or {}
+        self._files, self._config = Files(self.files, source), config or {}
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
@@ -50,72 +54,98 @@ class Tokenizer:
         return cls(_files_in(folder), str(folder), read_optional_json(folder / "config.json"))
 
     def overridden_by(self, folder: Path) -> Self:
-        """This one, with the tokenizer or the chat template that an adapter's `folder` has, if any."""
+        """This one, with the vocabulary, the settings or the template in an adapter's `folder`, if any."""
         theirs = _files_in(folder)
-        return type(self)({**self.files, **theirs}, str(folder), self._config) if theirs else self
+        if not theirs:
+            return self
+        replaced: set[str] = set()
+        if "vocab.json" in theirs:
+            replaced.add("tokenizer.json")
+        if SETTINGS in theirs:
+            replaced |= {"special_tokens_map.json", "added_tokens.json"}
+        files = {name: data for name, data in self.files.items() if name not in replaced}
+        for name in TEMPLATE_FILES.values():
+            files.pop(name, None)
+        if not type(self)(theirs, str(folder)).has_chat_template:
+            files |= {TEMPLATE_FILES[name]: kept.text.encode() for name, kept in self._templates.items()}
+        return type(self)(files | theirs, str(folder), self._config)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return bool(self._templates)
 
     @property
     def eos_token_id(self) -> int | None:
         """The token that the tokenizer's own settings give as the end of a text."""
-        text = self._special_tokens.get("eos_token")
-        return None if text is None else self._tokenizer.token_to_id(text)
+        text = self._vocabulary.named.get("eos_token")
+        return None if text is None else self._vocabulary.backend.token_to_id(text)
+
+    @property
+    def special_tokens(self) -> frozenset[int]:
+        """The tokens that decoding leaves out."""
+        return self._spelling.special
 
     def to_json(self) -> str:
         """The `tokenizer.json` that gives these tokens without any other file."""
-        return self._tokenizer.to_str()
+        return self._vocabulary.backend.to_str()
 
-    def _json(self, name: str) -> dict[str, Any]:
-        return parse_json(self.files.get(name, b"{}"), str(self._folder / name))
+    def encode(self, text: str, special_tokens: bool = False, context: float = math.inf) -> list[int]:
+        """The tokens of `text`; with `special_tokens`, also those that start or end any input.
 
-    def encode(self, text: str, special_tokens: bool = False) -> list[int]:
-        """The tokens of `text`; with `special_tokens`, also those that start or end any input."""
-        try:
-            size = len(text.encode())
-        except UnicodeEncodeError as error:
-            raise AbeleError(f"The text is not valid UTF-8, at character {error.start}.") from error
-        require_memory(_MEMORY_PER_BYTE * size, f"Tokenising {len(text):,} characters")
-        return self._tokenizer.encode(text, add_special_tokens=special_tokens).ids
+        A text that is plainly over `context` tokens is refused without the work of tokenising it.
+        """
+        _check(text, context)
+        return self._vocabulary.backend.encode(text, add_special_tokens=special_tokens).ids
 
     def encode_chat(
         self,
         messages: Sequence[Message],
         *,
         tools: Sequence[Tool] | None = None,
-        ask: bool = True,
+        variables: Mapping[str, Any] | None = None,
         context: float = math.inf,
     ) -> list[int]:
-        """The tokens of `messages`, which `ask` for a reply or not. With no template, of their text.
+        """The prompt that asks for a reply to `messages`, whose text never becomes a control token.
 
-        A text that is plainly over `context` tokens is refused without the work of tokenising it.
+        The template also gets `variables`, such as `enable_thinking`. With no template, the prompt is the
+        messages' text as it is.
         """
-        messages, tools = checked_messages(messages), checked_tools(tools)
-        if self._template is None:
-            text = "".join(message["content"] for message in messages)
-        else:
-            text = self._render(
-                self._template,
-                messages=messages,
-                tools=tools,
-                add_generation_prompt=ask,
-                **self._special_tokens,
-            )
-        if len(text) > _LONGEST_TOKEN * context:
-            raise AbeleError(
-                f"The prompt is too long: it has {len(text)} characters, and the model's context is "
-                f"{context} tokens."
-            )
-        return self.encode(text, special_tokens=self._template is None)
+        return self.encode_rendered(self.render_chat(messages, tools, variables), context)
 
-    def _render(self, template: str, /, **values: object) -> str:
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        ask: bool = True,
+    ) -> str:
+        """The first half of `encode_chat`: a text with the marks of `control_tokens`."""
+        messages, tools = checked_messages(messages), checked_tools(tools)
+        template = self.chat_template(with_tools=tools is not None)
+        if tools and (template is None or "tools" not in template.names):
+            raise AbeleError(f"The model in {self._files.source} has no chat template that takes tools.")
+        if template is None:
+            return "".join(message["content"] for message in messages)
         try:
-            return _compiled(template).render(values)
-        except Exception as error:
-            # A template is a program, and can fail in any way.
-            raise AbeleError(f"The chat template in {self._folder} failed: {error}") from error
+            given = self._control.marked({"documents": None, **(variables or {}), "tools": tools})
+            given["messages"] = [self._control.marked_message(message) for message in messages]
+        except RecursionError as error:
+            raise AbeleError("The chat's values are nested too deeply.") from error
+        return template.render({**self._vocabulary.named, **given, "add_generation_prompt": ask})
+
+    def encode_rendered(self, text: str, context: float = math.inf) -> list[int]:
+        """The second half of `encode_chat`."""
+        if not self.has_chat_template:
+            return self.encode(text, special_tokens=True, context=context)
+        _check(unmarked(text), context)
+        return self._control.encode(text)
+
+    def reply_text(self, content: str) -> str:
+        """What the assistant says, with the marks that `render_chat` would give it."""
+        return self._control.marked_message({"role": "assistant", "content": content})["content"]
+
+    def chat_template(self, with_tools: bool = False) -> ChatTemplate | None:
+        return (with_tools and self._templates.get("tool_use")) or self._templates.get("default")
 
     def decode(self, tokens: Iterable[int], prompt: Iterable[int] = ()) -> str:
         """The text that `tokens` add to that of `prompt`, without the special ones."""
@@ -124,93 +154,65 @@ class Tokenizer:
 
     def stream(self, prompt: Iterable[int] = (), shown: Collection[int] = ()) -> Detokenizer:
         """Gives that text as its tokens come. Of the special tokens, it has only those that are `shown`."""
-        return Detokenizer(self._spelling, prompt, shown)
+        return Detokenizer(self._spelling, prompt, shown, self._vocabulary.tidies)
 
     def token_bytes(self, token: int) -> bytes:
         """What `token` stands for inside a text, which may be a part of a character."""
         return self._spelling.bytes_of(token)
 
     @functools.cached_property
-    def _spelling(self) -> Spelling:
-        return Spelling(self._tokenizer)
-
-    @functools.cached_property
     def stop_tokens(self) -> frozenset[int]:
         """The tokens that end a reply, by the model's own settings."""
         stops: list[int | None] = []
-        for path in (self._folder / "config.json", self._folder / "generation_config.json"):
-            value = (self._config if path.name == "config.json" else self._json(path.name)).get(
-                "eos_token_id"
-            )
+        newer = "generation_config.json"
+        for name, values in (("config.json", self._config), (newer, self._files.json(newer))):
+            value = values.get("eos_token_id")
             stops += value if isinstance(value, list) else [value]
             if not all(isinstance(token, int | None) for token in stops):
+                path = self._files.path(name)
                 raise AbeleError(f"eos_token_id in {path} must be an int or a list of them, not {value!r}.")
-        if "eos_token" in self._special_tokens:
-            stops.append(self._tokenizer.token_to_id(self._special_tokens["eos_token"]))
-        return frozenset(token for token in stops if token is not None)
+        return frozenset(token for token in (*stops, self.eos_token_id) if token is not None)
 
     @functools.cached_property
-    def _tokenizer(self) -> tokenizers.Tokenizer:
-        path = self._folder / "tokenizer.json"
-        if path.name not in self.files:
-            raise AbeleError(f"Cannot read {path}: there is no such file.")
-        source = parse_text(self.files[path.name], str(path))
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:
-            # The library raises nothing narrower.
-            raise AbeleError(f"Cannot read the tokenizer {path}: {error}") from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+    def _settings(self) -> Settings:
+        return Settings(self._files)
 
     @functools.cached_property
-    def _settings(self) -> dict[str, Any]:
-        older, newer = ("special_tokens_map.json", "tokenizer_config.json")
-        return self._json(older) | self._json(newer)
+    def _vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self._files, self._settings, self._config)
 
     @functools.cached_property
-    def _special_tokens(self) -> dict[str, str]:
-        named = {key: value for key, value in self._settings.items() if key.endswith("_token")}
-        texts = {
-            key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()
-        }
-        for key in ("bos_token", "eos_token"):
-            if named.get(key) is not None and not isinstance(texts[key], str):
-                raise AbeleError(
-                    f"The tokenizer in {self._folder} sets {key} to {named[key]!r}, not to text."
-                )
-        return {key: text for key, text in texts.items() if isinstance(text, str)}
+    def _spelling(self) -> Spelling:
+        return Spelling(self._vocabulary.backend)
 
     @functools.cached_property
-    def _template(self) -> str | None:
-        path = self._folder / "chat_template.jinja"
-        template = (
-            parse_text(self.files[path.name], str(path))
-            if path.name in self.files
-            else self._settings.get("chat_template")
+    def _templates(self) -> dict[str, ChatTemplate]:
+        return read_templates(self._files, self._settings)
+
+    @functools.cached_property
+    def _control(self) -> ControlTokens:
+        literals = "".join(template.literals for template in self._templates.values())
+        return ControlTokens(
+            self._vocabulary.backend, literals, self._settings.get("chat_control_tokens", list)
         )
-        if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
-            template = next((e.get("template", "") for e in template if e.get("name") == "default"), None)
-        if template is not None and not (isinstance(template, str) and template.strip()):
-            raise AbeleError(f"The chat template in {self._folder} is empty, or is not text.")
-        return template
 
 
 def _files_in(folder: Path) -> dict[str, bytes]:
-    return {name: read_bytes(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
+    names = [name for name in TOKENIZER_FILES if (folder / name).exists()]
+    unused = _IN_PARTS if "tokenizer.json" in names else ()
+    return {os.path.basename(name): read_bytes(folder / name) for name in names if name not in unused}
 
 
-@functools.lru_cache(maxsize=4)
-def _compiled(source: str) -> jinja2.Template:
-    """A template, with the settings and functions that chat templates are written for."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
-    return environment.from_string(source)
+def _check(text: str, context: float) -> None:
+    if not isinstance(text, str):
+        raise AbeleError(f"The text must be a string, not of type {type(text).__name__}.")
+    if len(text) > _LONGEST_TOKEN * context:
+        raise AbeleError(
+            f"The prompt is too long: it has {len(text)} characters, and the model's context is "
+            f"{context} tokens."
+        )
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise AbeleError(f"The text is not valid UTF-8, at character {error.start}.") from error
+    require_memory(_MEMORY_PER_BYTE * size, f"Tokenising {len(text):,} characters")
