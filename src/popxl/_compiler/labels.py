@@ -1,5 +1,6 @@
 """Finding, in what XLA has compiled, the op that each instruction came from."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,7 +21,12 @@ class Origin(NamedTuple):
 
 def label(op: Op) -> str:
     """The JAX name scope that `op` is lowered in, which XLA keeps with its instructions."""
-    return re.sub(r"\W", "_", op.primitive.name) + f".op{op.id}"
+    return f"{_as_word(op.primitive.name)}.op{op.id}"
+
+
+@functools.lru_cache(1024)
+def _as_word(name: str) -> str:
+    return re.sub(r"\W", "_", name)
 
 
 def origins(hlo: str, graphs: Iterable[Graph]) -> dict[str, Origin]:

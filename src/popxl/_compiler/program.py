@@ -14,6 +14,7 @@ from popxl._compiler.in_place import settled
 from popxl._compiler.replicas import LANE_AXIS, Replicas
 from popxl._compiler.scope import Scope
 from popxl._compiler.spread import Spread, partition
+from popxl._ir.collector import collector_paused
 from popxl._ir.deferred import dense
 from popxl._ir.effects import Effects
 from popxl._ir.slots import ConstantData, Counter, InputData, OutputData, RemoteData, RunNumber, Slot
@@ -46,11 +47,8 @@ class Program:
         self.graphs = ir.main_graph._reachable()
         limits.check(self.graphs, self.replicas)
         self.variables = ir.main_graph.variables
-        self.needs_64_bits = any(
-            t.dtype.on_device.itemsize > (8 if t.dtype.is_complex else 4)
-            for g in self.graphs
-            for t in g.tensors
-        )
+        used_types = {t.dtype for graph in self.graphs for t in graph.tensors}
+        self.needs_64_bits = any(d.on_device.itemsize > (8 if d.is_complex else 4) for d in used_types)
         self._effects = CheckedEffects() if check_finite else Effects()
 
         with limits.explaining_depth(ir.main_graph):
@@ -106,7 +104,7 @@ class Program:
 
     def lower(self, traced: jax.stages.Traced | None = None) -> jax.stages.Lowered:
         """The program in StableHLO. It is traced first, unless the result of `trace` is given."""
-        with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
+        with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"), collector_paused():
             lowered = (traced or self.trace()).lower()
         forget_traces()
         return lowered
@@ -133,7 +131,7 @@ class Program:
         run_number = jax.ShapeDtypeStruct((), np.uint32) if self.counts_runs else None
         places = [updated.sharding for updated in arguments[0]], None, None
         jitted = jax.jit(function, out_shardings=places, donate_argnums=0, keep_unused=True)
-        with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"):
+        with jax.enable_x64(self.needs_64_bits), jax.numpy_rank_promotion("allow"), collector_paused():
             return jitted.trace(*arguments, run_number)
 
     def _run_one_device(

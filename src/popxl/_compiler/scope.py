@@ -17,6 +17,7 @@ from popxl._compiler.host_memory import beside
 from popxl._compiler.labels import label
 from popxl._compiler.replicas import Replicas
 from popxl._compiler.rounding import round_update
+from popxl._compiler.shortcuts import Shortcuts
 from popxl._compiler.storage import Storage
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.effects import Effects, is_passed_in, rounds_stochastically
@@ -53,6 +54,7 @@ class Scope:
     active: jax.Array | None = None
     int8_activations: bool = False
     _functions: dict[Graph, Callable[..., Any]] = field(default_factory=dict)
+    _shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     def count(self, counter: Counter, condition: jax.Array | bool = True) -> None:
         """Add one to `counter`, if `condition` holds."""
@@ -138,6 +140,8 @@ class Scope:
             observe(op, operands)
         if isinstance(self.effects, finite.CheckedEffects):
             results = self._evaluate_checked(op, operands, storage)
+        elif shortcut := self._shortcuts.find(op, operands, self._evaluate):
+            results = [shortcut(*operands)]
         else:
             results = self._evaluate(op, operands)
         for index, (tensor, value) in enumerate(zip(self._results(op), results, strict=True)):

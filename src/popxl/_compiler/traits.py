@@ -53,6 +53,8 @@ def traits_of(program: Jaxpr, platform: str) -> Traits:
                 traits.has_barrier = True
             elif primitive in _EXTREMA and not is_harmless:
                 traits.has_float_extremum |= any(map(_is_float, equation.outvars))
+            if not equation.params:
+                continue
             is_marked = primitive is primitives.jit_p and equation.params["name"] == _HARMLESS
             inner = {(called, is_harmless or is_marked) for called in _called(equation, platform)} - seen
             pending += inner

@@ -8,6 +8,18 @@ from popxl._ir.graph import Graph
 from popxl._ir.tensor import Tensor
 
 
+def are_plainly_fit(graph: Graph, operands: Iterable[Any], placement: Placement | None) -> bool:
+    """Whether the checks below would pass, in the usual case: all are of `graph`, and made at `placement`."""
+    for operand in operands:
+        if not isinstance(operand, Tensor) or operand._graph is not graph:
+            return False
+        # An input takes its placement from the calls of its graph.
+        is_passed = operand._producer is None and graph._call_sites
+        if placement and (is_passed or operand._placement != placement):
+            return False
+    return True
+
+
 def check_membership(graph: Graph, operands: Iterable[tuple[str, Any]]) -> None:
     """Require each labelled operand to be a Tensor of `graph`."""
     for label, operand in operands:

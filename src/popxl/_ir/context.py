@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,9 @@ class Placement(NamedTuple):
     tile_set: str
     # False where it was taken from a call site, whose graph may place things as it likes.
     binding: bool = True
+
+
+_placement = functools.lru_cache(typed=True)(Placement)
 
 
 @dataclass(eq=False)
@@ -100,7 +104,7 @@ class Context(threading.local):
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.ipu_id, "io" if self.io_tile_set else "compute")
+        return _placement(self.ipu_id, "io" if self.io_tile_set else "compute")
 
     def current_source(self) -> Source:
         """The line of the user's program that a new op is attributed to."""

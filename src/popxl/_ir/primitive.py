@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from popxl._ir.checks import check_membership, check_placement
+from popxl._ir.checks import are_plainly_fit, check_membership, check_placement
 from popxl._ir.context import CONTEXT
 from popxl._ir.graph import Graph
 from popxl._ir.locating import locate
@@ -81,12 +81,11 @@ class Primitive:
         graph = CONTEXT.graph
         source = CONTEXT.current_source()
         named = {key: value for key, value in keywords.items() if isinstance(value, Tensor)}
-        labelled = [(f"Input {i} of {self.name}", t) for i, t in enumerate(operands)] + list(named.items())
         inputs = [*operands, *named.values()]
+        placement = CONTEXT.placement
         try:
-            check_membership(graph, labelled)
-            if self.same_placement and CONTEXT.checks_placement and len(labelled) > 1:
-                check_placement(labelled)
+            if not are_plainly_fit(graph, inputs, placement if CONTEXT.checks_placement else None):
+                self._check(graph, operands, named)
             specs = self.infer(*operands, **keywords)
         except Exception as error:
             locate(error, self.name, [t for t in inputs if isinstance(t, Tensor)], source)
@@ -94,7 +93,8 @@ class Primitive:
 
         attrs = {key: value for key, value in keywords.items() if key not in named}
         graphs = tuple(value for value in attrs.values() if isinstance(value, Graph))
-        placement = CONTEXT.placement._replace(binding=False) if graphs else CONTEXT.placement
+        if graphs:
+            placement = placement._replace(binding=False)
         op = Op(
             order=CONTEXT.next_order(),
             id=next(graph.ir._op_ids),
@@ -118,6 +118,12 @@ class Primitive:
                 tensor._placement = placement
         graph._append(op)
         return op
+
+    def _check(self, graph: Graph, operands: Sequence[Tensor], named: Mapping[str, Tensor]) -> None:
+        labelled = [(f"Input {i} of {self.name}", t) for i, t in enumerate(operands)] + list(named.items())
+        check_membership(graph, labelled)
+        if self.same_placement and CONTEXT.checks_placement and len(labelled) > 1:
+            check_placement(labelled)
 
     def as_modifier(self, name: str | None = None) -> Primitive:
         """The form of this primitive that overwrites its first input."""

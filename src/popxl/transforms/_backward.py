@@ -5,6 +5,7 @@ from itertools import count
 
 from popxl import dtypes, ops
 from popxl._ir import editing
+from popxl._ir.collector import collector_paused
 from popxl._ir.context import CONTEXT
 from popxl._ir.effects import Effects
 from popxl._ir.gradients import GradOp
@@ -31,7 +32,7 @@ def differentiate(
     graph = Graph._create(forward.ir, next(name for name in names if name not in forward.ir._graphs))
     settings = {"graphs": [graph], "name_scopes": (), "in_sequence": None, "checks_placement": False}
     try:
-        with CONTEXT.using(**settings):
+        with CONTEXT.using(**settings), collector_paused():
             return _Backward(forward, graph, grad_infos).build(provided, required)
     except BaseException:
         editing.remove_graph(graph)
