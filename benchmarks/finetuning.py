@@ -21,11 +21,13 @@ def _tokens(context: int) -> np.ndarray:
 def abele_step(context: int) -> Callable[[], object]:
     from abele._progress import silent
     from abele.finetuning.data import Windows
-    from abele.finetuning.frozen import Frozen
+    from abele.finetuning.trainable import Trainable
     from abele.finetuning.trainer import State, Trainer
-    from abele.models.loading import open_quantised
+    from abele.loading import open_quantised
+    from abele.network.network import Network
 
-    model = Frozen.of(open_quantised(MODEL, silent)[0], RANK, ALPHA)
+    base = open_quantised(MODEL, silent)
+    model = Trainable.of(Network(base.architecture, base.weights), RANK, ALPHA)
     trainer = Trainer(
         model, State.initial(model, 0), context=context, batch_size=1, learning_rate=LEARNING_RATE
     )

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import abele
-from abele.models.loading import DEFAULT_MODEL
+from abele.checkpoints.names import DEFAULT_MODEL
 from benchmarks.measure import machine, peak_bytes
 
 CALIBRATION_WINDOWS = 32

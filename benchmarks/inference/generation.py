@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import abele
-from abele.models.hub import download
+from abele.checkpoints.hub import download
 from abele.text.tokenizer import Message, Tokenizer
 from benchmarks.measure import Result, in_turns
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from popxl._compiler.analysis import analyse
 
 import popxl
 from benchmarks.measure import Result, in_turns, peak_bytes, timer
@@ -14,7 +15,6 @@ from benchmarks.training import abele_steps, torch_steps
 from benchmarks.training.networks import FEED_FORWARD, GPT2_SMALL, Network
 from benchmarks.training.programs import running, streamed
 from popxl import Tensor, ops
-from popxl._compiler.analysis import analyse
 
 HALF_TARGET = 1 / 1.15
 # Long enough for the activations to outweigh a layer's gradients, with a head too small to matter.

@@ -7,10 +7,11 @@ from abele._lazy import importer_for
 # Each is imported on first use. Ported programs pin old tokenizers, which the models' side cannot use.
 if TYPE_CHECKING:
     from abele.errors import AbeleError
+    from abele.evaluation import Evaluation
     from abele.finetuning.training import FinetuningReport, finetune
-    from abele.models.loading import load
-    from abele.models.model import Evaluation, Generation, Model
-    from abele.models.quantizing import LayerReport, QuantizationReport, quantize
+    from abele.loading import load
+    from abele.model import Generation, Model
+    from abele.quantization.quantizing import LayerReport, QuantizationReport, quantize
     from abele.viewer.report import Report, inspect
 else:
     __getattr__ = importer_for(__name__)

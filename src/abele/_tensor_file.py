@@ -13,6 +13,8 @@ import io
 import json
 import math
 import operator
+import os
+import weakref
 import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +23,10 @@ from typing import BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
+from abele._verified import verified_once
 from abele.errors import AbeleError
 from popxl.utils import readable
 
@@ -34,6 +38,8 @@ _METADATA = "__metadata__"
 _CHECKSUM = "abele_crc32"
 _CHECKED_AT_ONCE = 2**18
 _CHECKING_THREADS = 4
+# One system call reads less than 2 GB.
+_READ_AT_ONCE = 2**30
 _DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
@@ -42,6 +48,10 @@ _DTYPES: dict[str, np.dtype] = {
     "U16": np.dtype(np.uint16),
     "I8": np.dtype(np.int8),
     "U8": np.dtype(np.uint8),
+    "I16": np.dtype(np.int16),
+    "I32": np.dtype(np.int32),
+    "U32": np.dtype(np.uint32),
+    "I64": np.dtype(np.int64),
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
@@ -58,15 +68,28 @@ class ArraySpec(NamedTuple):
         return f"{self.dtype} {self.shape}"
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An array that XLA can use in place."""
+    size = ArraySpec(shape, np.dtype(dtype)).nbytes
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 class TensorFile:
-    """A safetensors file whose header has been checked against its size."""
+    """A safetensors file whose header has been checked against its size.
+
+    It stays open, so it can still be read after its name has been removed or given to another file.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with safe_open(path, "numpy"), path.open("rb") as file:
-                self._entries = json.loads(file.read(_header_length(file)))
-                self._data_start = file.tell()
+            self._file = path.open("rb")
+            weakref.finalize(self, self._file.close)
+            self._state = self._current_state()
+            with safe_open(path, "numpy"):
+                self._entries = json.loads(self._file.read(_header_length(self._file)))
+                self._data_start = self._file.tell()
         except (OSError, ValueError) as error:
             raise AbeleError(f"Cannot read {path}: {error}.") from error
         except SafetensorError as error:
@@ -78,8 +101,10 @@ class TensorFile:
 
     def verify(self) -> None:
         """Require that the tensors match the checksum, if there is one. None of them stays in memory."""
-        if _CHECKSUM not in self.metadata:
-            return
+        if _CHECKSUM in self.metadata:
+            verified_once(os.fstat(self._file.fileno()), self._verify)
+
+    def _verify(self) -> None:
         with ThreadPoolExecutor(_CHECKING_THREADS) as threads:
             found = _checksum(dict(zip(self.names, threads.map(self._crc, self.names), strict=True)))
         if found != self.metadata[_CHECKSUM]:
@@ -96,13 +121,26 @@ class TensorFile:
         return ArraySpec(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
 
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
-        """A copy of some consecutive rows of a tensor."""
-        (length, *rest), dtype = self.spec(name)
+        """A copy of some consecutive entries along the first axis of a tensor."""
+        return self._read(name, self.spec(name).shape, rows)
+
+    def read_rows(self, name: str, rows: slice) -> np.ndarray:
+        """As `read`, with all the axes but the last taken as one."""
+        *leading, columns = self.spec(name).shape
+        return self._read(name, (math.prod(leading), columns), rows)
+
+    def _read(self, name: str, shape: tuple[int, ...], rows: slice) -> np.ndarray:
+        (length, *rest), dtype = shape, self.spec(name).dtype
         start, stop, _ = rows.indices(length)
-        offset = self._offset(name) + start * math.prod(rest) * dtype.itemsize
-        return np.fromfile(self.path, dtype, (stop - start) * math.prod(rest), offset=offset).reshape(
-            -1, *rest
+        result = aligned_empty((stop - start, *rest), dtype)
+        content, offset = (
+            result.reshape(-1).view(np.uint8),
+            self._offset(name) + start * math.prod(rest) * dtype.itemsize,
         )
+        for done in range(0, len(content), _READ_AT_ONCE):
+            os.preadv(self._file.fileno(), [content[done : done + _READ_AT_ONCE].data], offset + done)
+        self._require_unchanged()
+        return result
 
     def map(self, name: str) -> np.ndarray:
         """A tensor as a read-only `np.memmap`, or as a copy if the file does not align it."""
@@ -113,14 +151,22 @@ class TensorFile:
 
     @functools.cached_property
     def _mapped(self) -> np.memmap:
-        return np.memmap(self.path, mode="r")
+        self._require_unchanged()
+        return np.memmap(self._file, mode="r")
+
+    def _current_state(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _require_unchanged(self) -> None:
+        if self._current_state() != self._state:
+            raise AbeleError(f"{self.path} was overwritten while it was in use. Open it again.")
 
     def _crc(self, name: str) -> int:
         (start, end), crc = self._entries[name]["data_offsets"], 0
-        with self.path.open("rb") as file:
-            file.seek(self._data_start + start)
-            for done in range(start, end, _CHECKED_AT_ONCE):
-                crc = zlib.crc32(file.read(min(_CHECKED_AT_ONCE, end - done)), crc)
+        for done in range(start, end, _CHECKED_AT_ONCE):
+            count = min(_CHECKED_AT_ONCE, end - done)
+            crc = zlib.crc32(os.pread(self._file.fileno(), count, self._data_start + done), crc)
         return crc
 
     def _offset(self, name: str) -> int:

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
@@ -22,7 +23,11 @@ SIZE = {
     "max_position_embeddings": 200,
     "bos_token_id": 256,
     "eos_token_id": 257,
+    "pad_token_id": None,
 }
+# Low enough to change the results of a small model.
+GEMMA_CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 24}
+TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
 
 
 def make_tokenizer():
@@ -36,11 +41,11 @@ def make_tokenizer():
     )
 
 
-def make_model(folder, kind="llama", dtype=torch.float32, max_shard_size="1GB", **settings):
+def make_model(folder, kind="llama", dtype=torch.float32, max_shard_size="1GB", seed=0, **settings):
     """Save a model in `folder`, and return it in float32."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **SIZE | settings)
+        transformers.AutoConfig.for_model(kind, **SIZE | settings), attn_implementation="eager"
     )
     for name, parameter in model.named_parameters():
         # Biases start at zero and norms at one, which would hide a mix-up.

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import abele
-from abele.models.loading import DEFAULT_MODEL
+from abele.checkpoints.names import DEFAULT_MODEL
 from tests.abele.small_models import logits_of
 
 pytestmark = pytest.mark.hub

@@ -11,11 +11,14 @@ import safetensors.numpy
 from safetensors import safe_open
 
 import abele
+from abele._progress import silent
 from abele._tensor_file import TensorFile, tensor_bytes
-from abele.finetuning.frozen import Frozen
+from abele.adapters.peft_files import adapter_files
+from abele.checkpoints.opening import open_checkpoint
 from abele.finetuning.output import STATE, Run, claimed
+from abele.finetuning.trainable import Trainable
 from abele.finetuning.trainer import State
-from abele.models.adapter import adapter_files
+from abele.network.network import Network
 from tests.abele.small_models import edit_json, make_model
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -99,18 +102,17 @@ def test_flipped_bits_in_quantised_weights_are_noticed(quantised):
 
 def test_flipped_bits_in_an_adapter_and_its_training_state_are_noticed(tmp_path):
     model, output = STORED / "model-1", tmp_path / "adapter"
-    frozen = Frozen.of(abele.load(model)._network, rank=2, alpha=4)
-    like = State.initial(frozen, seed=0)
+    base = open_checkpoint(str(model), silent)
+    trainable = Trainable.of(Network(base.architecture, base.weights), rank=2, alpha=4)
+    like = State.initial(trainable, seed=0)
     with claimed(output) as target:
-        target.save(
-            Run({}, like, [], 2.0), adapter_files(frozen.architecture, frozen.low_ranks, like.adapter, "")
-        )
+        target.save(Run({}, like, [3.0], 2.0), adapter_files(base, trainable.adapter(like.adapter)))
     weights = output / "adapter_model.safetensors"
     assert_flips_are_noticed(weights, lambda: behaviour(abele.load(model, adapter=output)))
 
     def resumed():
         with claimed(output) as target:
-            run = target.resume({}, like)
+            run = target.resume({}, like, lambda old: old)
         return run.losses, run.initial_held_out_loss, [x.tobytes() for x in run.state.arrays().values()]
 
     assert_flips_are_noticed(output / STATE, resumed)

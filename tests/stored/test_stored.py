@@ -31,7 +31,7 @@ def test_a_quantised_model_and_its_adapter_give_the_same_logits(adapter, tmp_pat
 def test_a_training_state_resumes_with_its_arrays(tmp_path):
     expected = safetensors.numpy.load_file(HERE / "adapter-1" / STATE)
     with claimed(shutil.copytree(HERE / "adapter-1", tmp_path / "run")) as output:
-        run = output.resume({"rank": 2, "alpha": 4}, State.from_arrays(0, expected))
+        run = output.resume({"rank": 2, "alpha": 4}, State.from_arrays(0, expected), lambda old: old)
     np.testing.assert_equal(run.state.arrays(), expected)
     assert run.state.step == len(run.losses) > 0
 

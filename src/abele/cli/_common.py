@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
+from abele.checkpoints.names import DEFAULT_MODEL
 from abele.errors import AbeleError
 from abele_kernels import kernel_name
 
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 MODEL_HELP = "A folder, or a name on the Hugging Face hub."
-Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+Model = Annotated[
+    str | None, typer.Option(help=MODEL_HELP, show_default=f"the adapter's, or {DEFAULT_MODEL}")
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
 Adapter = Annotated[Path | None, typer.Option(help="A folder with a low-rank adapter in PEFT's format.")]
 Quantize = Annotated[bool, typer.Option(help="Run float weights in 4 bits, or else as they are.")]
 Int8Activations = Annotated[bool, typer.Option(help="Round the inputs of layers to 8 bits, which is faster.")]

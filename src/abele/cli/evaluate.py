@@ -8,14 +8,16 @@ from typer import Argument, Option
 
 import abele
 from abele._files import read_text
+from abele.checkpoints.opening import original_of
 from abele.cli import _common
 from abele.cli._common import ProgressDisplay, checked_kernel, print_json
-from abele.models.loading import DEFAULT_MODEL, original_of
+from abele.loading import resolve
 
 
 def evaluate(
     text_file: Annotated[Path, Argument(help="A UTF-8 text.")],
-    model: _common.Model = DEFAULT_MODEL,
+    model: _common.Model = None,
+    revision: _common.Revision = None,
     adapter: _common.Adapter = None,
     context: _common.Context = None,
     windows: Annotated[int | None, Option(min=1, help="The most windows to use.", show_default="all")] = None,
@@ -28,6 +30,7 @@ def evaluate(
     """Report a model's perplexity on TEXT_FILE, and its size."""
     checked_kernel()
     text = read_text(text_file)
+    model, _ = resolve(model, adapter, revision)
     with ProgressDisplay() as progress:
         models = [
             abele.load(

@@ -9,15 +9,16 @@ from typer import Argument, Option
 
 import abele
 from abele._instances import is_first, replicas_for_command
+from abele.checkpoints.names import DEFAULT_MODEL, at_revision
 from abele.cli import _common
 from abele.cli._common import ProgressDisplay, checked_kernel, print_json
-from abele.models.loading import DEFAULT_MODEL
 
 
 def finetune(
     data: Annotated[Path, Argument(help="A UTF-8 text, or chats or pairs in JSON, JSON Lines or CSV.")],
     output: Annotated[Path, Option(help="A new or empty folder for the adapter, or a run to resume.")],
-    model: _common.Model = DEFAULT_MODEL,
+    model: Annotated[str, Option(help=_common.MODEL_HELP)] = DEFAULT_MODEL,
+    revision: _common.Revision = None,
     steps: Annotated[int | None, Option(help="Steps in all.", show_default="1 to 3 passes")] = None,
     rank: Annotated[int, Option(help="The rank of each adapted module.")] = 8,
     alpha: Annotated[float | None, Option(help="Scales by alpha / rank.", show_default="2 * rank")] = None,
@@ -46,7 +47,7 @@ def finetune(
     with ProgressDisplay() as progress:
         report = abele.finetune(
             data,
-            model=model,
+            model=at_revision(model, revision),
             output=output,
             steps=steps,
             rank=rank,

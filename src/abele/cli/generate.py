@@ -11,14 +11,14 @@ from abele._files import read_standard_input
 from abele._instances import from_first, is_first, replicas_for_command
 from abele.cli import _common
 from abele.cli._common import ProgressDisplay, checked_kernel, print_json
-from abele.models.loading import DEFAULT_MODEL
-from abele.models.sampling import Sampler
+from abele.generation.sampling import Sampler
 from abele.text.tokenizer import Message
 
 
 def generate(
     prompt: Annotated[str | None, Argument(help="What to say to the model.", show_default=False)] = None,
-    model: _common.Model = DEFAULT_MODEL,
+    model: _common.Model = None,
+    revision: _common.Revision = None,
     adapter: _common.Adapter = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
@@ -45,6 +45,7 @@ def generate(
     with ProgressDisplay() as progress:
         loaded = abele.load(
             model,
+            revision=revision,
             adapter=adapter,
             quantize=quantize,
             int8_activations=int8_activations,

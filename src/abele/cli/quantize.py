@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import abele
 from abele._files import read_text
-from abele.cli._common import MODEL_HELP, Context, Json, ProgressDisplay, print_json
+from abele.checkpoints.names import at_revision
+from abele.cli._common import MODEL_HELP, Context, Json, ProgressDisplay, Revision, print_json
 
 
 def quantize(
@@ -17,13 +18,14 @@ def quantize(
     group_size: Annotated[int | None, Option(help="Weights that share a range.", show_default="64")] = None,
     windows: Annotated[int, Option(min=1, help="The most windows of the text to use.")] = 32,
     context: Context = None,
+    revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Quantise MODEL to 4 bits with care, into a FOLDER that any --model takes."""
     text = None if calibration is None else read_text(calibration)
     with ProgressDisplay() as progress:
         report = abele.quantize(
-            model,
+            at_revision(model, revision),
             folder,
             calibration=text,
             group_size=group_size,

@@ -9,10 +9,10 @@ from typing import Self
 
 import numpy as np
 
+from abele.architectures.architecture import Architecture
 from abele.errors import AbeleError
 from abele.finetuning.chats import Chat, Example, examples_of
 from abele.finetuning.data_files import Data
-from abele.models.architecture import Architecture
 from abele.text.tokenizer import Tokenizer
 from abele.text.windows import tokens_of
 from popxl.extend import require_memory

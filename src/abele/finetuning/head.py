@@ -1,59 +1,72 @@
-"""The output head and the cross-entropy together, a block of the vocabulary at a time.
-
-The softmax is kept as a running maximum and sum, so neither all the logits nor the float head is built.
-"""
+"""The output head and the cross-entropy together, a few tokens at a time, so that few logits are held."""
 
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import popxl
-from abele.finetuning.loops import Tensors, fold, rows
-from abele.models.layers import positions_from
-from abele.weights.formats import Format
+from abele.finetuning.loops import Tensors, entry, fold
+from abele.network.network import Network
+from abele.network.programs import NamedGraph
+from abele.network.stages import Stages
 from popxl import Tensor, ops
-from popxl.extend import Primitive, like_input, with_harmless_maxima
+from popxl.extend import Primitive, with_harmless_maxima
+from popxl.transforms import autodiff
 
-_BLOCK_ROWS = 1024
-
-
-def _raise_top(top: jax.Array, logits: jax.Array) -> jax.Array:
-    return with_harmless_maxima(lambda t, x: jnp.maximum(t, x.max(axis=1, keepdims=True)), top, logits)
+_LOGITS_AT_ONCE, _FEWEST_TOKENS = 2**22, 32
 
 
-_RUNNING_MAXIMUM = Primitive("RunningMaximum", like_input, _raise_top)
+def _loss_and_gradient(
+    logits: jax.Array, targets: jax.Array, shares: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    shifted = logits - with_harmless_maxima(lambda x: x.max(axis=1, keepdims=True), logits)
+    odds, is_right = jnp.exp(shifted), jnp.arange(logits.shape[1], dtype=jnp.int32) == targets[:, None]
+    total = odds.sum(axis=1, keepdims=True)
+    losses = jnp.log(total) - jnp.take_along_axis(shifted, targets[:, None], axis=1)
+    return (losses[:, 0] * shares).sum(), (odds / total - is_right) * shares[:, None]
+
+
+_CROSS_ENTROPY = Primitive(
+    "WeightedCrossEntropy",
+    lambda logits, *_: [popxl.TensorSpec((), popxl.float32), logits.spec],
+    _loss_and_gradient,
+)
 
 
 def cross_entropy(
-    x: Tensor, targets: Tensor, stored_as: Format, head: Sequence[Tensor]
+    network: Network, weights: Tensors, x: Tensor, targets: Tensor, shares: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The loss `(T, 1)` of each row of `x (T, width)`, and its gradient `(T, width)`.
+    """The losses of the rows of the last hidden state `x`, summed with weights `shares`, and the gradient.
 
-    `head` is the parts of the matrix. Where the gradient is not used, XLA drops the work for it.
+    Where the gradient is not used, XLA drops the work for it.
     """
-    vocabulary, parts = head[0].shape[0], {str(index): part for index, part in enumerate(head)}
-    blocks = math.ceil(vocabulary / _BLOCK_ROWS)
-    length = math.ceil(vocabulary / blocks)
+    tokens = x.shape[0]
+    count = math.ceil(tokens / max(_FEWEST_TOKENS, _LOGITS_AT_ONCE // network.architecture.vocabulary))
+    length = math.ceil(tokens / count)
 
-    def take_block(index: Tensor, given: Tensors) -> Tensors:
-        # The last block ends with the vocabulary, so it may overlap the one before.
-        start = -ops.maximum(-index * length, popxl.constant(length - vocabulary, popxl.int32))
-        matrix = stored_as.decode([rows(given[name], start, length) for name in parts], (length, x.shape[1]))
-        is_repeated = ops.greater(index * length, positions_from(start, length))
-        logits = ops.where(is_repeated, popxl.constant(-np.inf, popxl.float32), given["x"] @ matrix.T)
-        top = _RUNNING_MAXIMUM(given["top"], logits)
-        odds, shrink = ops.exp(logits - top), ops.exp(given["top"] - top)
-        return {
-            "top": top,
-            "total": given["total"] * shrink + ops.sum(odds, axis=1, keepdims=True),
-            "mixture": given["mixture"] * shrink + odds @ matrix,
-        }
+    def in_chunks(t: Tensor) -> Tensor:
+        spare = count * length - tokens
+        padded = ops.concat([t, ops.init((spare, *t.shape[1:]), t.dtype)]) if spare else t
+        return padded.reshape((count, length, *t.shape[1:]))
 
-    zeros = ops.init((x.shape[0], 1), popxl.float32)
-    first = {"top": zeros - np.inf, "total": zeros, "mixture": ops.init(x.shape, popxl.float32)}
-    top, total, mixture = fold(blocks, take_block, first, {"x": x, **parts}).values()
-    right = ops.gather(stored_as.decode(head, (vocabulary, x.shape[1])), targets)
-    return top + ops.log(total) - ops.sum(x * right, axis=1, keepdims=True), mixture / total - right
+    own = {name: weights[name] for name in network.names(None).values()}
+    chunks = {"xs": in_chunks(x), "targets": in_chunks(targets), "shares": in_chunks(shares)}
+    head = NamedGraph.trace(
+        "head", lambda given: [Stages(network, given).head(given["x"])], {"x": x[:length], **own}
+    )
+    gradient = autodiff(head.graph, grads_required=[head.inputs["x"]])
+
+    def take_chunk(index: Tensor, given: Tensors) -> Tensors:
+        rows, *labels = (entry(given[name], index) for name in chunks)
+        site = head.call({**given, "x": rows})
+        loss, dlogits = _CROSS_ENTROPY.apply(site.outputs[0], *labels).outputs
+        (dx,) = ops.call(gradient.graph, dlogits, inputs_dict=gradient.inputs_dict(site))
+        dxs = ops.dynamic_update(
+            given["dxs"], index, dx.reshape((1, *dx.shape)), axes=[0], sizes=[1], no_overlap=False
+        )
+        return {"loss": given["loss"] + loss, "dxs": dxs}
+
+    first = {"loss": ops.init((), popxl.float32), "dxs": ops.init(chunks["xs"].shape, popxl.float32)}
+    last = fold(count, take_chunk, first, {**chunks, **own})
+    return last["loss"], last["dxs"].reshape((-1, x.shape[1]))[:tokens]

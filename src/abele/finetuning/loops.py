@@ -27,26 +27,6 @@ def fold(
     return dict(zip(carried, last, strict=True))
 
 
-def rows(t: Tensor, start: Tensor, count: int) -> Tensor:
-    """`t[start : start + count]`."""
-    return ops.dynamic_slice(t, start, axes=[0], sizes=[count], no_overlap=False)
-
-
 def entry(t: Tensor, index: Tensor) -> Tensor:
     """`t[index]`."""
-    return rows(t, index, 1).reshape(t.shape[1:])
-
-
-def added_at(t: Tensor, index: Tensor, term: Tensor) -> Tensor:
-    """`t`, with `term` added to `t[index]`."""
-    return ops.dynamic_update(t, index, entry(t, index) + term, axes=[0], sizes=[1], no_overlap=False)
-
-
-def under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
-    """The tensors whose names start with `prefix` and a dot, by the rest of their names."""
-    return {name[len(prefix) + 1 :]: t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
-
-
-def prefixed(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
-    """The inverse of `under`."""
-    return {f"{prefix}.{name}": t for name, t in tensors.items()}
+    return ops.dynamic_slice(t, index, axes=[0], sizes=[1], no_overlap=False).reshape(t.shape[1:])

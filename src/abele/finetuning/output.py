@@ -5,10 +5,10 @@ import fcntl
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from abele._files import check_version
 from abele._tensor_file import TensorFile, tensor_bytes
@@ -16,20 +16,26 @@ from abele.errors import AbeleError
 from abele.finetuning.trainer import State
 from popxl_addons.durable import publish
 
-VERSION = 1
+VERSION = 2
 STATE = "training_state.safetensors"
 _FORMAT = "abele-training"
 _UNFINISHED = ".abele-unfinished"
 
+Settings: TypeAlias = Mapping[str, Any]
+
 
 @dataclass
 class Run:
-    """A run so far. `settings` are all that decides its steps, and `losses` has one entry for each."""
+    """A run so far. `settings` are all that decides its steps, and `losses` has one entry for each.
 
-    settings: Mapping[str, Any]
+    If it `diverged` after this state, it may be resumed with another learning rate.
+    """
+
+    settings: Settings
     state: State
     losses: list[float]
     initial_held_out_loss: float
+    diverged: bool = False
 
 
 class Output:
@@ -48,9 +54,11 @@ class Output:
         metadata = self._file.metadata
         if metadata.get("format") != _FORMAT:
             raise AbeleError(f"{self._path} is not the state of a run: its format is not {_FORMAT!r}.")
-        check_version(self._path, metadata.get("version"), str(VERSION))
+        self._is_version_1 = metadata.get("version") == "1"
+        if not self._is_version_1:
+            check_version(self._path, metadata.get("version"), str(VERSION))
         try:
-            # The first release wrote no checksum.
+            # Version 1 may have no checksum.
             if metadata.get("run_crc32") not in (None, _checksum(metadata["run"])):
                 raise AbeleError(f"{self._path} is damaged: its record does not match its checksum.")
             record = json.loads(metadata["run"])
@@ -58,16 +66,23 @@ class Output:
                 "settings": dict(record["settings"]),
                 "losses": [float(loss) for loss in record["losses"]],
                 "initial_held_out_loss": float(record["initial_held_out_loss"]),
+                "diverged": bool(record.get("diverged")),
             }
         except (KeyError, TypeError, ValueError) as error:
             raise AbeleError(f"The record in {self._path} cannot be understood: {error!r}.") from error
 
-    def resume(self, settings: Mapping[str, Any], like: State) -> Run | None:
-        """The saved run, if there is one. It must have these settings, and arrays like those of `like`."""
-        if self._record is None:
+    def resume(self, settings: Settings, like: State, upgraded: Callable[[Settings], Settings]) -> Run | None:
+        """The saved run, if it has taken a step. It must have these settings, and arrays like `like`'s.
+
+        `upgraded` gives the settings that those in version 1 stand for.
+        """
+        if self._record is None or not self._record["losses"]:
             return None
+        recorded = upgraded(self._record["settings"]) if self._is_version_1 else self._record["settings"]
         for name, value in settings.items():
-            if (saved := self._record["settings"].get(name)) != value:
+            if name == "learning_rate" and self._record["diverged"]:
+                continue
+            if (saved := recorded.get(name)) != value:
                 label = name.removesuffix("_sha256").replace("_", " ")
                 how = f"different {label}" if name.endswith("_sha256") else f"{label} {saved}, not {value}"
                 raise AbeleError(
@@ -78,7 +93,10 @@ class Output:
                 raise AbeleError(f"{self._path} lacks the tensor {name}, as {array.dtype} {array.shape}.")
         self._file.verify()
         arrays = {name: self._file.read(name) for name in like.arrays()}
-        return Run(state=State.from_arrays(len(self._record["losses"]), arrays), **self._record)
+        return Run(
+            state=State.from_arrays(len(self._record["losses"]), arrays),
+            **self._record | {"settings": settings},
+        )
 
     def save(self, run: Run, files: Mapping[str, bytes]) -> None:
         """Write the state, which marks the folder as a run's, and then `files`. Each is replaced whole."""

@@ -1,157 +1,112 @@
-"""The forward and backward passes over one window, each a loop over the layers.
+"""The forward and backward passes over one window."""
 
-A loop compiles once however deep the model is, and reuses one layer's working memory. Both passes read
-`weights`: the variables of the model and its adapter, with those of the layers stacked as "layers.*".
-"""
-
-from collections.abc import Mapping, Sequence
-from functools import partial
-
-import numpy as np
+from collections.abc import Hashable, Mapping
 
 import popxl
-import popxl_addons as addons
-from abele._tensor_file import ArraySpec
-from abele.finetuning.frozen import Frozen
 from abele.finetuning.head import cross_entropy
-from abele.finetuning.loops import Tensors, added_at, entry, fold, prefixed, under
-from abele.models.layers import Projection, declare
-from abele.models.low_rank import LowRank
+from abele.finetuning.loops import Tensors
+from abele.finetuning.trainable import Trainable
+from abele.network.layer import Projector, StoredLayer, product
+from abele.network.programs import NamedGraph
+from abele.network.stages import Stages
 from popxl import Tensor, ops
-from popxl.extend import Primitive, like_input
-from popxl_addons import GraphWithNamedArgs, Module, NamedTensors
+from popxl.extend import Primitive, like_input, mark_as_recomputing
+from popxl.transforms import autodiff
 
 # Its value is the second input, and its gradient goes to the first, which XLA then need not compute.
 _KNOWN = Primitive("Known", like_input, lambda computed, known: known, grad=lambda op, dy: dy)
 
 
-class _Layer(Module):
-    """From `(x, *position)` to the block's result, and then the outputs of the `kept` projections.
+def _kept(role: str) -> str:
+    return f"kept.{role}"
 
-    With `replay`, those outputs are instead given to it, as the variables "ROLE.kept".
-    """
 
-    def __init__(self, model: Frozen, kept: Sequence[str], replay: bool) -> None:
-        super().__init__()
-        self.block, self.kept, self.replay = model.architecture.block(model.formats), kept, replay
-        self.results: dict[str, Tensor] = {}
-        for role, low_rank in model.low_ranks.items():
-            self.block[role].amend = partial(self._amend, role, low_rank)
-
-    def _amend(self, role: str, low_rank: LowRank, projection: Projection, x: Tensor, y: Tensor) -> Tensor:
-        y = self.results[role] = low_rank(projection, x, y)
-        if self.replay and role in self.kept:
-            return _KNOWN(y, declare(projection, "kept", ArraySpec(y.shape, np.dtype(np.float32))))
-        return y
-
-    def build(self, x: Tensor, *position: Tensor) -> tuple[Tensor, ...]:
-        (y,) = self.block(x, list(position), popxl.constant(0), popxl.constant(0), [])
-        return (y,) if self.replay else (y, *(self.results[role] for role in self.kept))
+def _replaying(layer: StoredLayer, role: str, x: Tensor, experts: Tensor | None) -> Tensor:
+    y = product(layer, role, x, experts)
+    return _KNOWN(y, layer.tensors[_kept(role)]) if _kept(role) in layer.tensors else y
 
 
 class Passes:
-    """Adds the passes to the current Ir.
+    """Adds the passes to the current graph. `weights` are the model's, and `stacks` the adapter's.
 
-    The backward pass recomputes each layer from its input. The products with the frozen matrices are
+    The backward pass recomputes each block from its input. The products with the frozen matrices are
     most of that work, so unless `low_memory` is set the forward pass keeps their results too.
     """
 
-    def __init__(self, model: Frozen, low_memory: bool) -> None:
-        self._model, self._layers = model, model.architecture.layers
-        # The last projection's result is only added to the layer's, so no gradient depends on it.
-        self._kept = [] if low_memory else list(model.low_ranks)[:-1]
+    def __init__(self, model: Trainable, weights: Tensors, stacks: Tensors, low_memory: bool) -> None:
+        self._network = model.network.with_adapter(model.adapter(model.zeros()))
+        self._weights, self._trained = {**weights, **model.unstacked(stacks)}, list(stacks)
+        self._layers, self._low_memory = range(model.network.architecture.layers), low_memory
+        self._forward_graphs: dict[Hashable, tuple[NamedGraph, list[str]]] = {}
+        self._backward_graphs: dict[Hashable, NamedGraph] = {}
 
-    def loss(self, tokens: Tensor, shares: Tensor, weights: Tensors) -> Tensor:
+    def loss(self, tokens: Tensor, shares: Tensor) -> Tensor:
         """The summed losses of `tokens[1:]`, weighted by `shares`. Both are `(T,)`; `shares` ends in 0."""
-        x, position = self._embedded(tokens, weights)
-        (x,) = _call(self._norm(x), under("norm", weights), self._forward(x, position, weights, stash={}))
-        return self._head(x, tokens, shares, weights)[0]
+        stages = self._stages()
+        positions = stages.window(tokens.shape[0])
+        return self._head(stages.blocks(stages.embed(tokens, positions), positions), tokens, shares)[0]
 
-    def gradients(
-        self, tokens: Tensor, shares: Tensor, weights: Tensors, sums: Tensors
-    ) -> tuple[Tensor, Tensors]:
-        """`loss`, and `sums` with its gradients added. `sums` names the adapter's stacks, as "qkv.lora_a"."""
-        x, position = self._embedded(tokens, weights)
-        widths = {"x": x.shape[1]} | {
-            f"{role}.kept": sum(self._model.low_ranks[role].outputs) for role in self._kept
-        }
-        stash = {
-            name: popxl.remote_buffer((x.shape[0], width), popxl.float32, self._layers)
-            for name, width in widths.items()
-        }
-        x = self._forward(x, position, weights, stash)
+    def gradients(self, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tensors]:
+        """`loss`, and its gradient for each of the stacks."""
+        stages, saved = self._stages(), []
+        positions = stages.window(tokens.shape[0])
+        x = stages.embed(tokens, positions)
+        for layer in self._layers:
+            inputs = stages.block_inputs(layer, x, positions)
+            graph, roles = self._forward_graph(layer, inputs)
+            *kept, x = graph.call(inputs).outputs
+            saved.append(inputs | dict(zip(map(_kept, roles), kept, strict=True)))
 
-        norm = self._norm(x)
-        norm_gradient = addons.autodiff(norm, grads_required=norm.graph.inputs[:1])
-        site = norm.bind(NamedTensors.from_dict(under("norm", weights))).call_with_info(x)
-        loss, dy = self._head(site.outputs[0], tokens, shares, weights)
-        (dx,) = norm_gradient.call(dy, args=norm_gradient.grad_graph_info.inputs_dict(site))
-        return loss, self._backward(dx, position, weights, stash, sums)
+        loss, dx = self._head(x, tokens, shares)
+        by_layer: list[list[Tensor]] = []
+        for layer in reversed(self._layers):
+            inputs = {**saved[layer], "dy": dx}
+            dx, *terms = self._backward_graph(layer, inputs).call(inputs).outputs
+            by_layer.insert(0, [t.reshape((1, *t.shape)) for t in terms])
+        return loss, {name: ops.concat(terms) for name, *terms in zip(self._trained, *by_layer, strict=True)}
 
-    def _embedded(self, tokens: Tensor, weights: Tensors) -> tuple[Tensor, Tensors]:
-        architecture, formats = self._model.architecture, self._model.formats
-        table = formats["embedding"].decode(
-            [*under("embedding", weights).values()], architecture.matrices()["embedding"].shape
-        )
-        inputs = ops.gather(table, tokens), popxl.constant(0)
-        _, graph = architecture.positions(formats).create_graph(*inputs)
-        x, *position = _call(graph, under("positions", weights), *inputs)
-        return x, {f"position.{index}": t for index, t in enumerate(position)}
+    def _stages(self, projector: Projector = product) -> Stages:
+        return Stages(self._network, self._weights, projector=projector)
 
-    def _norm(self, x: Tensor) -> GraphWithNamedArgs:
-        return self._model.architecture.final_norm().create_graph(x)[1]
+    def _head(self, x: Tensor, tokens: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        return cross_entropy(self._network, self._weights, x, ops.concat([tokens[1:], tokens[:1]]), shares)
 
-    def _head(self, x: Tensor, tokens: Tensor, shares: Tensor, weights: Tensors) -> tuple[Tensor, Tensor]:
-        role = "embedding" if self._model.architecture.is_tied else "head"
-        targets, shares = ops.concat([tokens[1:], tokens[:1]]), shares.reshape((-1, 1))
-        losses, dx = cross_entropy(x, targets, self._model.formats[role], [*under(role, weights).values()])
-        return ops.sum(losses * shares), dx * shares
+    def _forward_graph(self, layer: int, like: Tensors) -> tuple[NamedGraph, list[str]]:
+        """A block whose first outputs are the results of the projections that have these roles."""
+        if (key := self._network.block_key(layer)) not in self._forward_graphs:
+            architecture, roles = self._network.architecture, []
 
-    def _forward(
-        self, x: Tensor, position: Tensors, weights: Tensors, stash: Mapping[str, popxl.RemoteBuffer]
-    ) -> Tensor:
-        _, graph = _Layer(self._model, self._kept, replay=False).create_graph(x, *position.values())
+            def keeping(stored: StoredLayer, role: str, x: Tensor, experts: Tensor | None) -> Tensor:
+                y, split = product(stored, role, x, experts), architecture.weights_of(layer)[role].split
+                # The MLP's result is only added to the hidden state, so no gradient depends on it.
+                if (
+                    not self._low_memory
+                    and split
+                    and (split.axis == 0 or split.units == architecture.by_heads)
+                ):
+                    popxl.graph_output(y)
+                    roles.append(role)
+                return y
 
-        def run_layer(layer: Tensor, given: Tensors) -> Tensors:
-            own = prefixed("block", _weights_of(layer, given))
-            y, *kept = _call(graph, own, given["x"], *under("position", given).values())
-            for buffer, t in zip(stash.values(), (given["x"], *kept), strict=False):
-                ops.remote_store(buffer, layer, t)
-            return {"x": y}
+            stages = self._stages(keeping)
+            graph = NamedGraph.trace("block", lambda given: [stages.build_block(layer, given)], like)
+            self._forward_graphs[key] = graph, roles
+        return self._forward_graphs[key]
 
-        return fold(self._layers, run_layer, {"x": x}, {**position, **weights})["x"]
-
-    def _backward(
-        self,
-        dx: Tensor,
-        position: Tensors,
-        weights: Tensors,
-        stash: Mapping[str, popxl.RemoteBuffer],
-        sums: Tensors,
-    ) -> Tensors:
-        _, graph = _Layer(self._model, self._kept, replay=True).create_graph(dx, *position.values())
-        required = [graph.graph.inputs[0], *(graph.args.block[name] for name in sums)]
-        gradient = addons.autodiff(graph, grads_required=required)
-
-        def run_layer(done: Tensor, given: Tensors) -> Tensors:
-            layer = self._layers - 1 - done
-            kept = {name: ops.remote_load(buffer, layer) for name, buffer in stash.items()}
-            x, own = (
-                kept.pop("x"),
-                NamedTensors.from_dict(prefixed("block", _weights_of(layer, given) | kept)),
+    def _backward_graph(self, layer: int, like: Tensors) -> NamedGraph:
+        """From "dy" and what the forward pass saved, to the gradients of "x" and of the adapter."""
+        if (key := self._network.block_key(layer)) not in self._backward_graphs:
+            stages, saved = self._stages(_replaying), {name: t for name, t in like.items() if name != "dy"}
+            replay = NamedGraph.trace("replay", lambda given: [stages.build_block(layer, given)], saved)
+            gradient = autodiff(
+                replay.graph, grads_required=[replay.inputs[n] for n in ("x", *self._trained)]
             )
-            site = graph.bind(own).call_with_info(x, *under("position", given).values())
-            dx, *terms = gradient.call(given["dx"], args=gradient.grad_graph_info.inputs_dict(site))
-            added = {name: added_at(given[name], layer, t) for name, t in zip(sums, terms, strict=True)}
-            return {"dx": dx, **added}
 
-        last = fold(self._layers, run_layer, {"dx": dx, **sums}, {**position, **weights})
-        return {name: last[name] for name in sums}
+            def build(given: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+                return ops.call(
+                    gradient.graph, given["dy"], inputs_dict=gradient.inputs_dict(replay.call(given))
+                )
 
-
-def _weights_of(layer: Tensor, weights: Tensors) -> dict[str, Tensor]:
-    return {name: entry(stack, layer) for name, stack in under("layers", weights).items()}
-
-
-def _call(graph: GraphWithNamedArgs, weights: Tensors, *inputs: Tensor) -> tuple[Tensor, ...]:
-    return graph.bind(NamedTensors.from_dict(weights)).call(*inputs)
+            self._backward_graphs[key] = NamedGraph.trace("block_gradient", build, like)
+            mark_as_recomputing(self._backward_graphs[key].graph)
+        return self._backward_graphs[key]

@@ -3,15 +3,14 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.numpy
 
 import popdist
 from abele._instances import from_first, is_first
-from abele.finetuning.output import Output, Run, claimed
+from abele.finetuning.output import Output, Run, Settings, claimed
 from abele.finetuning.trainer import State
 from popdist import broadcast, meet
 
@@ -22,11 +21,11 @@ class SharedOutput:
     def __init__(self, output: Output | None) -> None:
         self._output = output
 
-    def resume(self, settings: Mapping[str, Any], like: State) -> Run | None:
+    def resume(self, settings: Settings, like: State, upgraded: Callable[[Settings], Settings]) -> Run | None:
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
         meet(f"train with the model, data and settings whose digest is {digest}")
-        run = self._output and self._output.resume(settings, like)
-        record = from_first(lambda: (run.losses, run.initial_held_out_loss) if run else None)
+        run = self._output and self._output.resume(settings, like, upgraded)
+        record = from_first(lambda: (run.losses, run.initial_held_out_loss, run.diverged) if run else None)
         if record is None:
             return None
         arrays = safetensors.numpy.load(broadcast(safetensors.numpy.save(run.state.arrays()) if run else b""))

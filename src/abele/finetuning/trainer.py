@@ -8,10 +8,10 @@ import numpy as np
 import popxl
 from abele._instances import own_replicas, shared_ir
 from abele.finetuning.data import Windows
-from abele.finetuning.frozen import Arrays, Frozen
-from abele.finetuning.loops import Tensors, entry, fold, prefixed
+from abele.finetuning.loops import Tensors, entry, fold
 from abele.finetuning.passes import Passes
-from abele.models import adapter, programs
+from abele.finetuning.trainable import Arrays, Trainable
+from abele.network.programs import Function, attached_session
 from popxl import Tensor, ops
 from popxl_addons import NamedTensors, host_store
 from popxl_addons.optimizers import AdamOptimizerStep
@@ -32,12 +32,12 @@ class State:
     GROUPS = ("adapter", "first_order", "second_order")
 
     @classmethod
-    def initial(cls, model: Frozen, seed: int) -> Self:
+    def initial(cls, model: Trainable, seed: int) -> Self:
         """A random A and a zero B, so that the adapter starts with no effect."""
-        stacks, first, second = (adapter.zeros(model.architecture, model.low_ranks) for _ in cls.GROUPS)
+        stacks, first, second = (model.zeros() for _ in cls.GROUPS)
         generator = np.random.default_rng(seed)
-        for role, low_rank in model.low_ranks.items():
-            a, bound = stacks[f"{role}.lora_a"], low_rank.inputs**-0.5
+        for role, lora in model.terms.items():
+            a, bound = stacks[f"{role}.lora_a"], lora.inputs**-0.5
             a[...] = generator.uniform(-bound, bound, a.shape)
         return cls(0, stacks, first, second)
 
@@ -60,7 +60,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: Frozen,
+        model: Trainable,
         state: State,
         *,
         context: int,
@@ -74,17 +74,17 @@ class Trainer:
         with ir.main_graph, popxl.in_sequence():
             shape = (batch_size // replicas, context)
             self._inputs = [popxl.h2d_stream(shape, dtype) for dtype in (popxl.int32, popxl.float32)]
-            arrays = state.arrays()
-            variables = programs.variables(arrays, arrays.__getitem__)
-            weights = _weights(model, variables.adapter.to_dict())
+            variables = NamedTensors.from_dict(
+                {n: popxl.variable(x, name=n) for n, x in state.arrays().items()}
+            )
             tokens, shares = map(ops.host_load, self._inputs)
-            sums = _summed(Passes(model, low_memory), tokens, shares, weights, list(state.adapter))
+            sums = _summed(model, tokens, shares, variables.adapter.to_dict(), low_memory)
             means = {name: ops.collectives.replicated_all_reduce(t, "mean") for name, t in sums.items()}
             self._loss = host_store(means.pop("loss"))
             _update(variables, means, state.step, learning_rate)
         self._variables = variables.to_dict()
         self._own_replicas = own_replicas(ir)
-        self._session = programs.attached_session(ir)
+        self._session = attached_session(ir, model.network.int8_activations)
 
     def step(self, batch: Windows) -> float:
         """Take a step. Returns the mean loss of the batch's counted tokens before that."""
@@ -98,41 +98,47 @@ class Trainer:
         return float(results[self._loss].flat[0])
 
     def state(self) -> State:
-        """The state so far. The next call overwrites its arrays."""
+        """A copy of the state so far."""
         arrays = self._session.get_tensors_data(self._variables.values())
-        return State.from_arrays(self._steps, {name: arrays[t] for name, t in self._variables.items()})
+        return State.from_arrays(self._steps, {name: arrays[t].copy() for name, t in self._variables.items()})
 
 
-def mean_loss(model: Frozen, stacks: Arrays, windows: Windows) -> float:
-    """The mean loss of the counted tokens of `windows`, with the adapter whose variables are `stacks`."""
-    ir = popxl.Ir()
-    with ir.main_graph, popxl.in_sequence():
-        streams = [popxl.h2d_stream(windows.tokens.shape[1:], t) for t in (popxl.int32, popxl.float32)]
-        weights = _weights(model, programs.variables(stacks, stacks.__getitem__).to_dict())
-        tokens, shares = map(ops.host_load, streams)
-        loss = host_store(Passes(model, low_memory=True).loss(tokens, shares, weights))
-    session = programs.attached_session(ir)
-    inputs = zip(windows.tokens, windows.shares(), strict=True)
-    return sum(float(session.run(dict(zip(streams, window, strict=True)))[loss]) for window in inputs)
+class MeanLoss:
+    """The mean loss of the counted tokens of some windows, with the adapter whose variables are `stacks`."""
+
+    def __init__(self, model: Trainable, context: int) -> None:
+        zeros = model.zeros()
+        self._names = list(zeros)
+
+        def build(tokens: Tensor, shares: Tensor, *stacks: Tensor) -> list[Tensor]:
+            passes = Passes(
+                model, model.network.variables(), dict(zip(zeros, stacks, strict=True)), low_memory=True
+            )
+            return [passes.loss(tokens, shares)]
+
+        window = np.zeros(context, np.int32), np.zeros(context, np.float32)
+        self._loss = Function(build, [*window, *zeros.values()], model.network.int8_activations)
+
+    def __call__(self, stacks: Arrays, windows: Windows) -> float:
+        adapter = [stacks[name] for name in self._names]
+        return sum(
+            float(self._loss(*w, *adapter)[0]) for w in zip(windows.tokens, windows.shares(), strict=True)
+        )
 
 
-def _weights(model: Frozen, stacks: Tensors) -> Tensors:
-    frozen = {name: popxl.variable(array, name=name) for name, array in model.arrays.items()}
-    return frozen | prefixed("layers", stacks)
-
-
-def _summed(passes: Passes, tokens: Tensor, shares: Tensor, weights: Tensors, names: list[str]) -> Tensors:
-    """The "loss" of this replica's windows, and the gradients of `names`."""
+def _summed(model: Trainable, tokens: Tensor, shares: Tensor, stacks: Tensors, low_memory: bool) -> Tensors:
+    """The "loss" of this replica's windows, and the gradients of `stacks`."""
+    weights = model.network.variables()
 
     def add_window(index: Tensor, given: Tensors) -> Tensors:
-        window = entry(given["tokens"], index), entry(given["shares"], index)
-        own, before = {name: given[name] for name in weights}, {name: given[name] for name in names}
-        loss, after = passes.gradients(*window, own, before)
-        return {"loss": given["loss"] + loss, **after}
+        passes = Passes(model, given, {name: given[name] for name in stacks}, low_memory)
+        loss, gradients = passes.gradients(entry(given["tokens"], index), entry(given["shares"], index))
+        return {f"sum.{name}": given[f"sum.{name}"] + t for name, t in {"loss": loss, **gradients}.items()}
 
-    shapes = {"loss": (), **{name: weights[f"layers.{name}"].shape for name in names}}
-    zeros = {name: ops.init(shape, popxl.float32) for name, shape in shapes.items()}
-    return fold(tokens.shape[0], add_window, zeros, {"tokens": tokens, "shares": shares, **weights})
+    shapes = {"loss": (), **{name: stack.shape for name, stack in stacks.items()}}
+    zeros = {f"sum.{name}": ops.init(shape, popxl.float32) for name, shape in shapes.items()}
+    sums = fold(tokens.shape[0], add_window, zeros, {"tokens": tokens, "shares": shares, **weights, **stacks})
+    return {name: sums[f"sum.{name}"] for name in shapes}
 
 
 def _update(variables: NamedTensors, gradients: Tensors, step: int, learning_rate: float) -> None:

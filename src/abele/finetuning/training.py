@@ -3,24 +3,28 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from abele._instances import check_replicas
 from abele._memory import refusing_too_large
+from abele._numbers import integer, real
 from abele._progress import Progress, silent
+from abele.adapters.peft_files import adapter_files
+from abele.checkpoints.names import DEFAULT_MODEL
 from abele.errors import AbeleError
 from abele.finetuning.data import cut
 from abele.finetuning.data_files import read_data
-from abele.finetuning.frozen import Frozen
+from abele.finetuning.identity import identity_of, upgrader
 from abele.finetuning.memory import check_room
 from abele.finetuning.output import Run
 from abele.finetuning.shared_output import claimed_for
-from abele.finetuning.trainer import State, Trainer, mean_loss
-from abele.models.adapter import adapter_files
-from abele.models.loading import DEFAULT_MODEL, lasting_name, open_quantised
+from abele.finetuning.trainable import Trainable
+from abele.finetuning.trainer import MeanLoss, State, Trainer
+from abele.loading import open_quantised
+from abele.network.network import Network
 
 # Little data is passed over up to this many times, to reach this many steps.
 _MOST_PASSES, _WANTED_STEPS = 3, 100
@@ -95,20 +99,23 @@ def finetune(
     Raises:
         AbeleError: If the data, the model, the settings or the folder cannot be used.
     """
-    alpha = 2 * rank if alpha is None else alpha
-    batch_size = replicas if batch_size is None else batch_size
+    rank, replicas, seed = integer(rank, "rank"), integer(replicas, "replicas"), integer(seed, "seed")
+    save_every, learning_rate = integer(save_every, "save_every"), real(learning_rate, "learning_rate")
+    steps = None if steps is None else integer(steps, "steps")
+    context = None if context is None else integer(context, "context")
+    alpha = 2 * rank if alpha is None else real(alpha, "alpha")
+    batch_size = replicas if batch_size is None else integer(batch_size, "batch_size")
     _check_settings(steps, rank, alpha, learning_rate, batch_size, replicas, seed, save_every)
     examples, folder = read_data(Path(os.path.expanduser(data))), Path(os.path.expanduser(output)).absolute()
     with claimed_for(folder, replicas) as target:
-        network, tokenizer = open_quantised(os.fspath(model), progress)
+        base = open_quantised(os.fspath(model), progress)
         progress("Reading the data", None)
-        dataset = cut(examples, tokenizer, network.architecture, context)
-        check_room(network, rank, dataset.context, batch_size, replicas, low_memory)
-        frozen = Frozen.of(network, rank, alpha)
-        # Unmaps the model's file, whose pages would otherwise be held beside the copy.
-        del network, tokenizer, examples
+        dataset = cut(examples, base.tokenizer, base.architecture, context)
+        del examples
+        trainable = Trainable.of(Network(base.architecture, base.weights), rank, alpha)
+        check_room(trainable, dataset.context, batch_size, replicas, low_memory)
         settings = {
-            "model_weights_sha256": frozen.digest(),
+            **identity_of(base),
             "context": dataset.context,
             "data_sha256": dataset.digest,
             "rank": rank,
@@ -118,32 +125,45 @@ def finetune(
             "seed": seed,
         }
 
+        run = target.resume(settings, State.initial(trainable, seed), upgrader(base, settings))
+        progress("Compiling", None)
+        mean_loss = MeanLoss(trainable, dataset.context)
+
         def held_out_loss(state: State) -> float:
             progress("Measuring the held-out loss", None)
-            loss = mean_loss(frozen, state.adapter, dataset.held_out)
-            _check_finite(state.step, loss)
-            return loss
+            return mean_loss(state.adapter, dataset.held_out)
 
         def save(run: Run) -> None:
-            source = lasting_name(os.fspath(model))
-            target.save(run, adapter_files(frozen.architecture, frozen.low_ranks, run.state.adapter, source))
+            target.save(run, adapter_files(base, trainable.adapter(run.state.adapter)))
 
-        state = State.initial(frozen, seed)
-        run = target.resume(settings, state) or Run(settings, state, [], held_out_loss(state))
-        del state
-        resumed_from = run.state.step
+        def require_finite(step: int, *values: float | np.ndarray) -> None:
+            if not all(np.isfinite(value).all() for value in values):
+                assert run
+                if run.state.step:
+                    save(replace(run, diverged=True))
+                raise AbeleError(f"Step {step} gave NaN or infinity. Run again with a lower learning rate.")
+
+        # What a run saved on its way to diverging is worth resuming only if it had learned something.
+        if run is None or (run.diverged and not held_out_loss(run.state) < run.initial_held_out_loss):
+            state = State.initial(trainable, seed)
+            run = Run(settings, state, [], held_out_loss(state))
+            del state
+            if not math.isfinite(run.initial_held_out_loss):
+                raise AbeleError("The model's loss is NaN or infinite. Its weights may be damaged.")
+        resumed_from, losses = run.state.step, list(run.losses)
         steps = steps or max(resumed_from, _usual_steps(len(dataset.training), batch_size))
         if steps < resumed_from:
             raise AbeleError(
                 f"{folder} holds a run that has taken {resumed_from} steps, which is over {steps}."
             )
-        # An interruption may have come between the state and the adapter.
-        save(run)
+        if resumed_from:
+            # An interruption may have come between the state and the adapter.
+            save(run)
 
         if resumed_from < steps:
             progress("Compiling", None)
             trainer = Trainer(
-                frozen,
+                trainable,
                 run.state,
                 context=dataset.context,
                 batch_size=batch_size,
@@ -153,23 +173,29 @@ def finetune(
             )
             for step in range(resumed_from + 1, steps + 1):
                 progress("Training", (step - 1) / steps)
-                run.losses.append(trainer.step(dataset.training.batch(step - 1, batch_size, seed)))
-                _check_finite(step, run.losses[-1])
+                losses.append(trainer.step(dataset.training.batch(step - 1, batch_size, seed)))
+                require_finite(step, losses[-1])
                 if step % save_every == 0 or step == steps:
-                    run.state = trainer.state()
-                    _check_finite(step, *run.state.arrays().values())
+                    # A step's own loss is from before its update, so it does not vouch for the new weights.
+                    state = trainer.state()
+                    require_finite(
+                        step, *state.arrays().values(), mean_loss(state.adapter, dataset.held_out[:1])
+                    )
+                    run = Run(settings, state, list(losses), run.initial_held_out_loss)
                     save(run)
                 if on_step:
-                    on_step(step, steps, run.losses[-1])
+                    on_step(step, steps, losses[-1])
             del trainer
 
+        final_loss = held_out_loss(run.state)
+        require_finite(steps, final_loss)
         return FinetuningReport(
             str(folder),
             steps,
             resumed_from,
             float(np.mean(run.losses[-10:])),
             run.initial_held_out_loss,
-            held_out_loss(run.state),
+            final_loss,
             dataset.context,
             len(dataset.training),
             len(dataset.held_out),
@@ -213,11 +239,3 @@ def _check_settings(
 def _usual_steps(windows: int, batch_size: int) -> int:
     one_pass = math.ceil(windows / batch_size)
     return max(one_pass, min(_MOST_PASSES * one_pass, _WANTED_STEPS))
-
-
-def _check_finite(step: int, *values: float | np.ndarray) -> None:
-    if all(np.isfinite(value).all() for value in values):
-        return
-    if not step:
-        raise AbeleError("The model's loss is NaN or infinite. Its weights may be damaged.")
-    raise AbeleError(f"Step {step} gave NaN or infinity. Start again with a lower learning rate.")

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from abele import AbeleError
+from abele.architectures.registry import architecture_of
+from abele.config import Config
 from abele.finetuning import data
 from abele.finetuning.data import Windows, cut
 from abele.finetuning.data_files import read_data
-from abele.models.config import Config
-from abele.models.registry import architecture_of
 from abele.text.tokenizer import Tokenizer
 from tests.abele.adapters import TEXT, chat, json_lines
 from tests.abele.small_models import CHAT_TEMPLATE, SIZE, make_tokenizer

@@ -7,25 +7,27 @@ import safetensors.numpy
 import torch
 
 from abele._progress import silent
+from abele.adapters.peft_files import WEIGHTS, adapter_files
+from abele.finetuning import head
 from abele.finetuning.data import Windows
-from abele.finetuning.frozen import Frozen
-from abele.finetuning.trainer import State, Trainer, mean_loss
-from abele.models.adapter import WEIGHTS, adapter_files
-from abele.models.loading import open_quantised
-from tests.abele.adapters import with_rounded_weights
-from tests.abele.small_models import make_model
+from abele.finetuning.trainable import Trainable
+from abele.finetuning.trainer import MeanLoss, State, Trainer
+from abele.loading import open_quantised
+from abele.network.network import Network
+from tests.abele.adapters import quantised_model
+from tests.abele.small_models import GEMMA_CAPS
 
 LEARNING_RATE = 1e-3
-# The vocabularies of over a thousand take several blocks of the head, of which the last overlaps.
+# A window and a soft cap, experts, and ALiBi each have a gradient of their own.
 CASES = {
-    "llama-tied": ({"tie_word_embeddings": True, "vocab_size": 2051}, {"context": 150}),
-    "qwen2-replicas": ({"kind": "qwen2"}, {"context": 12, "replicas": 2}),
-    "gpt2-low-memory": ({"kind": "gpt2", "vocab_size": 1100}, {"context": 12, "low_memory": True}),
+    "gemma2": ({"kind": "gemma2", "head_dim": 16, "sliding_window": 50, **GEMMA_CAPS}, {"context": 150}),
+    "granitemoe-replicas": ({"kind": "granitemoe", "num_local_experts": 4}, {"context": 12, "replicas": 2}),
+    "bloom-low-memory": ({"kind": "bloom"}, {"context": 12, "low_memory": True}),
 }
 
 
-def by_peft_name(model, stacks):
-    files = adapter_files(model.architecture, model.low_ranks, stacks, "")
+def by_peft_name(checkpoint, model, stacks):
+    files = adapter_files(checkpoint, model.adapter(stacks))
     return safetensors.numpy.load(files[WEIGHTS])
 
 
@@ -35,13 +37,16 @@ def torch_loss(reference, batch):
 
 
 @pytest.mark.parametrize(("size", "settings"), CASES.values(), ids=CASES)
-def test_losses_gradients_and_steps_match(tmp_path, size, settings):
-    base = with_rounded_weights(make_model(tmp_path / "model", **size))
-    model = Frozen.of(open_quantised(str(tmp_path / "model"), silent)[0], rank=4, alpha=6)
+def test_losses_gradients_and_steps_match(tmp_path, monkeypatch, size, settings):
+    base = quantised_model(tmp_path / "model", **size)
+    # The head then takes 150 tokens in four chunks, with padding.
+    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 258 * 40)
+    checkpoint = open_quantised(str(tmp_path / "model"), silent)
+    model = Trainable.of(Network(checkpoint.architecture, checkpoint.weights), rank=4, alpha=6)
     generator, state = np.random.default_rng(0), State.initial(model, seed=0)
     for stack in state.adapter.values():
         stack[...] = generator.normal(0, 0.05, stack.shape)
-    for name, content in adapter_files(model.architecture, model.low_ranks, state.adapter, "").items():
+    for name, content in adapter_files(checkpoint, model.adapter(state.adapter)).items():
         (tmp_path / name).write_bytes(content)
     reference = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True).eval()
     trained = {n.replace(".default", ""): p for n, p in reference.named_parameters() if p.requires_grad}
@@ -60,12 +65,15 @@ def test_losses_gradients_and_steps_match(tmp_path, size, settings):
         assert trainer.step(batch) == pytest.approx(loss.item(), abs=1e-4)
 
     state = trainer.state()
-    factors, moments = by_peft_name(model, state.adapter), by_peft_name(model, state.first_order)
+    factors, moments = (
+        by_peft_name(checkpoint, model, state.adapter),
+        by_peft_name(checkpoint, model, state.first_order),
+    )
     assert factors.keys() == trained.keys()
     for name, parameter in trained.items():
         # Adam's first moment is a weighted sum of the gradients.
         np.testing.assert_allclose(moments[name], optimizer.state[parameter]["exp_avg"], rtol=1e-3, atol=2e-6)
         np.testing.assert_allclose(factors[name], parameter.detach(), atol=LEARNING_RATE / 10)
-    assert mean_loss(model, state.adapter, batch) == pytest.approx(
+    assert MeanLoss(model, settings["context"])(state.adapter, batch) == pytest.approx(
         torch_loss(reference, batch).item(), abs=1e-4
     )

@@ -13,7 +13,7 @@ import torch
 import abele
 from abele.cli import main
 from abele.finetuning.output import claimed
-from tests.abele.adapters import TEXT, chat, json_lines, with_rounded_weights
+from tests.abele.adapters import TEXT, chat, json_lines, with_quantised_weights
 from tests.abele.small_models import logits_of, make_model, make_tokenizer
 
 STATE = "training_state.safetensors"
@@ -56,7 +56,7 @@ def test_held_out_loss_falls_and_peft_agrees(home, finished, tmp_path):
     assert finished.held_out_loss < finished.initial_held_out_loss - 0.5
     tokens = make_tokenizer().encode(TEXT[-64:])
     batch = torch.tensor([tokens])
-    base = with_rounded_weights(make_model(tmp_path))
+    base = with_quantised_weights(make_model(tmp_path), home / "model")
     assert finished.initial_held_out_loss == pytest.approx(base(batch, labels=batch).loss.item(), abs=1e-4)
     reference = peft.PeftModel.from_pretrained(base, finished.folder)
     assert finished.held_out_loss == pytest.approx(reference(batch, labels=batch).loss.item(), abs=1e-4)
@@ -65,8 +65,8 @@ def test_held_out_loss_falls_and_peft_agrees(home, finished, tmp_path):
     np.testing.assert_allclose(found, logits_of(reference, tokens), atol=1e-4)
 
 
-# Each save replaces the state, the weights and the configuration, and the first is of step 0.
-@pytest.mark.parametrize(("replacements", "saved"), [(0, 0), (6, 10), (10, 30)])
+# Each save replaces the state, the weights and the configuration.
+@pytest.mark.parametrize(("replacements", "saved"), [(0, 0), (3, 10), (7, 30)])
 def test_a_run_killed_while_saving_resumes_exactly(home, train, finished, tmp_path, replacements, saved):
     allowed, replace = iter(range(replacements)), os.rename
 
@@ -117,7 +117,7 @@ def test_a_resume_with_anything_changed_is_refused(home, train, finished, tmp_pa
         ("adapter_config.json", b"{}", "already holds something"),
         (STATE, b"Mine", "is not a safetensors file"),
         (STATE, safetensors.numpy.save({}), "is not the state of a run"),
-        (STATE, safetensors.numpy.save({}, {"format": "abele-training", "version": "2"}), "version '2'"),
+        (STATE, safetensors.numpy.save({}, {"format": "abele-training", "version": "3"}), "version '3'"),
         (STATE, safetensors.numpy.save({}, {"format": "abele-training", "version": "1"}), "be understood"),
     ],
     ids=range(6),

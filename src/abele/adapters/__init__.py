@@ -1,0 +1,1 @@
+"""Low-rank adapters (LoRA), and the files that PEFT keeps them in."""

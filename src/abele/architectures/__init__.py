@@ -1,0 +1,1 @@
+"""The families of language models, one file each, and the layers that they share."""

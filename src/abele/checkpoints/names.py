@@ -1,0 +1,32 @@
+"""How users name a model: a path, or a name on the hub with an optional "@revision"."""
+
+import os
+from pathlib import Path
+
+from abele.errors import AbeleError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def local_path(name: str) -> Path | None:
+    """The file or folder of this name, or None if it can only be a name on the hub."""
+    path = Path(os.path.expanduser(name))
+    return path if os.path.exists(path) else None
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """The name without its revision, and that branch, tag or commit."""
+    repository, _, revision = name.partition("@")
+    return (name, None) if os.path.isabs(name) or local_path(name) else (repository, revision or None)
+
+
+def at_revision(model: str | os.PathLike[str], revision: str | None) -> str:
+    """The one name for a model at a `revision`."""
+    name = os.fspath(model)
+    if revision is None:
+        return name
+    if local_path(name):
+        raise AbeleError(f"{name} is on this machine. Only a model on the hub has a revision.")
+    if split_revision(name)[1]:
+        raise AbeleError(f"{name} already names a revision, so it cannot have {revision!r} too.")
+    return f"{name}@{revision}"

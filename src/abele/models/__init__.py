@@ -1,1 +1,0 @@
-"""Language models: their architectures, loading and generation."""

@@ -1,0 +1,1 @@
+"""An architecture with its weights, as the stages of one forward pass."""

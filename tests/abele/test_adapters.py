@@ -1,0 +1,101 @@
+"""Adapters that PEFT wrote."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import abele
+from tests.abele.adapters import quantised_model, with_random_adapter
+from tests.abele.small_models import edit_json, logits_of, make_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 20).tolist()
+V_PROJ = "base_model.model.model.layers.1.self_attn.v_proj.lora_B.weight"
+
+CASES = {
+    "default-modules": ("llama", {"lora_dropout": 0.1}),
+    "all-stabilised": ("qwen2", {"target_modules": "all-linear", "use_rslora": True, "lora_alpha": 3}),
+    "one-layer": ("mistral", {"target_modules": ["k_proj", "up_proj"], "layers_to_transform": 1}),
+    "patterns": (
+        "llama",
+        {
+            "target_modules": r".*\.(q|v|down)_proj",
+            "exclude_modules": ["0.mlp.down_proj"],
+            "rank_pattern": {"1.self_attn.v_proj": 6},
+            "alpha_pattern": {"q_proj": 1},
+        },
+    ),
+    "gpt2": ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
+}
+
+
+@pytest.mark.parametrize(("kind", "settings"), CASES.values(), ids=CASES)
+def test_logits_match_pefts(tmp_path, kind, settings):
+    reference = with_random_adapter(make_model(tmp_path / "model", kind), **settings)
+    reference.save_pretrained(tmp_path / "adapter")
+    model = abele.load(tmp_path / "model", adapter=tmp_path / "adapter", quantize=False)
+    np.testing.assert_allclose(model.logits(TOKENS), logits_of(reference, TOKENS), atol=1e-4)
+
+
+def test_a_half_precision_adapter_decodes_over_quantised_weights(tmp_path):
+    reference = with_random_adapter(quantised_model(tmp_path / "model"))
+    reference.save_pretrained(tmp_path / "adapter")
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    safetensors.numpy.save_file(
+        {k: v.astype("f2") for k, v in safetensors.numpy.load_file(path).items()}, path
+    )
+    found = abele.load(tmp_path / "model", adapter=tmp_path / "adapter").logits(TOKENS, cache=True)
+    np.testing.assert_allclose(found, logits_of(reference, TOKENS), atol=2e-2)
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    with_random_adapter(make_model(tmp_path / "model")).save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+def assert_refused(adapter, message):
+    with pytest.raises(abele.AbeleError, match=message):
+        abele.load(adapter.parent / "model", adapter=adapter, quantize=False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"peft_type": "IA3"}, "sets peft_type to 'IA3'"),
+        ({"use_dora": True}, "sets use_dora to True"),
+        ({"bias": "all"}, "sets bias"),
+        ({"modules_to_save": ["lm_head"]}, "sets modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "sets init_lora_weights"),
+        ({"yet_to_be_invented": 3}, "sets yet_to_be_invented"),
+        ({"r": 0}, "r in .* must be a positive int"),
+        ({"r": 8}, r"is float32 \(4, 64\), where .* need floats \(8, 64\)"),
+        ({"target_modules": None}, "lacks the setting target_modules"),
+        ({"target_modules": "("}, "not a regular expression"),
+        ({"target_modules": ["q_proj"]}, "has .*v_proj.lora_A.weight, which is not"),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "lacks the tensor .*k_proj"),
+    ],
+)
+def test_settings_that_would_be_ignored_or_do_not_fit_are_refused(adapter, changes, message):
+    edit_json(adapter / "adapter_config.json", **changes)
+    assert_refused(adapter, message)
+
+
+def test_damaged_weights_are_refused(adapter):
+    path = adapter / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    factor = tensors.pop(V_PROJ)
+    for changes, message in [
+        ({}, f"lacks the tensor {V_PROJ}"),
+        ({V_PROJ: factor.T.copy()}, r"is float32 \(4, 32\)"),
+        ({V_PROJ: factor * np.nan}, "NaN"),
+        ({V_PROJ: factor, "base_model.model.lm_head.lora_A.weight": factor}, "has .*lm_head"),
+    ]:
+        safetensors.numpy.save_file(tensors | changes, path)
+        assert_refused(adapter, message)
+    path.write_bytes(path.read_bytes()[:-9])
+    assert_refused(adapter, "truncated")
+    path.rename(adapter / "adapter_model.bin")
+    assert_refused(adapter, "pickled")
+    assert_refused(adapter.parent / "absent", "has no adapter_config.json")
