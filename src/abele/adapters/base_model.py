@@ -52,7 +52,8 @@ def check_base(folder: Path, base: str | None, sketch: str | None, model: Checkp
         return
     sketch = sketch or _sketch_by_name(base)
     if sketch is None:
-        if Path(base).name.casefold() not in Path(split_revision(model.original)[0]).name.casefold():
+        names = (Path(split_revision(name)[0]).name.casefold() for name in (model.name, model.original))
+        if not any(Path(base).name.casefold() in name for name in names):
             warnings.warn(
                 f"The adapter in {folder} was made for {base}, which is not on this machine, so it cannot be "
                 f"checked that {model.name} is the same model.",
