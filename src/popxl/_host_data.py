@@ -25,6 +25,56 @@ def as_array(data: Any) -> np.ndarray:
     return np.asarray(data)
 
 
+def narrowed(array: np.ndarray, target: np.dtype, copy: bool, is_requested: bool) -> np.ndarray:
+    """`array` in C order as `target`, which must hold each value apart from rounding.
+
+    Programs mark a label to ignore by a negative number, which a cast that `is_requested` may wrap into an
+    unsigned type of 32 bits or more. Nor is anything lost by taking integers as others of the same width.
+    """
+    source = array.dtype
+    if target.kind in "iu" and source.kind in "iuf" and array.size and not np.can_cast(source, target):
+        least, most = np.iinfo(target).min, np.iinfo(target).max
+        may_wrap = is_requested and source.kind != "f"
+        if may_wrap and target.kind == "u" and target.itemsize >= 4:
+            least = -(most + 1) // 2
+        if not (may_wrap and source.itemsize == target.itemsize):
+            for value in (array.min().item(), array.max().item()):
+                if not least - 1 < value < most + 1:
+                    raise _does_not_fit(value, target)
+    if source == target or target.kind not in "fc":
+        return np.array(array, dtype=target, order="C", copy=copy or None)
+    try:
+        with np.errstate(over="raise"):
+            return np.array(array, dtype=target, order="C")
+    except FloatingPointError:
+        with np.errstate(over="ignore"):
+            overflows = np.isinf(array.astype(target)) & (abs(array) != math.inf)
+        raise _does_not_fit(array[overflows][0], target) from None
+
+
+def _does_not_fit(value: object, target: np.dtype) -> ValueError:
+    limits: Any = np.iinfo(target) if target.kind in "iu" else np.finfo(target)
+    least, most = (np.asarray(limit).item() for limit in (limits.min, limits.max))
+    return ValueError(f"The value {value} does not fit {target}, which holds {least} to {most}.")
+
+
+def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether arrays of one shape and dtype are the same, in their NaNs and signs of zero too."""
+    left, right = (np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in (first, second))
+    starts = range(0, len(left), _MAPPED_BYTES)
+    return all(np.array_equal(left[i : i + _MAPPED_BYTES], right[i : i + _MAPPED_BYTES]) for i in starts)
+
+
+def file_position(array: np.ndarray) -> tuple[str, int] | None:
+    """The file that a memmap, or a view of one, maps, and the byte of it at which the array starts."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and root.filename):
+        return None
+    return str(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+
+
 def is_aligned(array: np.ndarray) -> bool:
     """Whether the CPU device can share this array instead of copying it."""
     return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0

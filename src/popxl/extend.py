@@ -3,6 +3,7 @@
 from popxl._compiler.scope import Scope, widened
 from popxl._compiler.traits import with_harmless_maxima
 from popxl._custom_op import custom_op
+from popxl._host_data import file_position
 from popxl._ir.aliasing import aliased_inputs, storage_roots
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.editing import (
@@ -51,6 +52,7 @@ __all__ = [
     "derived",
     "divide",
     "elementwise",
+    "file_position",
     "grad_graph_info",
     "graph_of",
     "graphs_of",

@@ -1,10 +1,9 @@
 """Compiling and running an Ir."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from itertools import starmap
-from numbers import Number
 from typing import Any, Self
 
 import jax
@@ -17,15 +16,16 @@ from popxl._compiler.compile import Executable, compile_afresh, compile_program,
 from popxl._compiler.lost_updates import warn_of_lost_updates
 from popxl._compiler.program import Program
 from popxl._devices import OFFLINE_VARIABLE, DeviceInfo, DeviceType, describe_device
-from popxl._host_data import as_array
 from popxl._ir.spec import Shape
 from popxl._jax_internals import native_call
 from popxl._logging import log
 from popxl._memory import WORTH_RETURNING, return_freed_memory
 from popxl._observing import SessionRequest, announce
 from popxl._profile import Profiled
-from popxl._runtime import footprint, garbage, interrupts, layout
+from popxl._progress import showing_progress
+from popxl._runtime import footprint, forks, garbage, interrupts, layout
 from popxl._runtime.agreement import Agreement
+from popxl._runtime.host_copies import HostCopies, checked_data
 from popxl._runtime.host_io import HostIo
 from popxl._runtime.state import LOST, DeviceState
 from popxl.errors import popart_exception, poplar_runtime_error
@@ -40,6 +40,7 @@ Outputs = dict[DeviceToHostStream, np.ndarray]
 class Session:
     """A compiled Ir. `with session:` puts its variables on the device, and fetches them at the end.
 
+    They are fetched when an exception ends the block, too. Threads that use one session take turns.
     Every `device_desc` runs on JAX's devices, with the same results, but "cpu" refuses several replicas or
     IPUs. With `int8_activations`, products with 4-bit weights round their other operand to 8 bits, which
     is faster and less exact.
@@ -64,6 +65,7 @@ class Session:
         has_shards = any(v._remote and v._resident is not None for v in ir.main_graph.variables)
         if not (has_shards or any(graph._ops for graph in ir._graphs.values())):
             raise RuntimeError("The Ir has no ops, so there is nothing to run.")
+        forks.note_start()
         self._ir = ir
         self._program = Program(ir, int8_activations, check_finite)
         if not isinstance(device_desc, DeviceInfo):
@@ -77,31 +79,27 @@ class Session:
         garbage.collect_if_due(self._program)
         if self._device.type is not DeviceType.OfflineIpu:
             footprint.require_before_compiling(self._program)
-        self._with_host_copies = [v for v in self._program.variables if v._storage is None]
         self._io = HostIo(self._program)
         self._state = DeviceState(self._program)
         self._agreement = Agreement(self._program)
-        if profile is None:
-            self._executable, self._state.temporary_bytes = compile_program(
-                self._program, self._device, None if cache is None else os.fspath(cache)
-            )
-        else:
-            compiled = compile_afresh(self._program)
-            self._executable = Profiled(compiled, self._program.graphs, profile)
-            self._state.temporary_bytes = temporary_bytes(compiled)
-        if (
-            self._state.temporary_bytes + sum(v._data.nbytes for v in self._with_host_copies)
-            >= WORTH_RETURNING
-        ):
+        self._host = HostCopies(self._program, self._state, self._agreement)
+        with showing_progress(f"Compiling {sum(len(graph._ops) for graph in self._program.graphs):,} ops"):
+            if profile is None:
+                self._executable, self._state.temporary_bytes = compile_program(
+                    self._program, self._device, None if cache is None else os.fspath(cache)
+                )
+            else:
+                compiled = compile_afresh(self._program)
+                self._executable = Profiled(compiled, self._program.graphs, profile)
+                self._state.temporary_bytes = temporary_bytes(compiled)
+        if self._state.temporary_bytes + sum(v._data.nbytes for v in self._host.variables) >= WORTH_RETURNING:
             # By now the compiler has freed its memory, and the program its initial values.
             return_freed_memory()
         self._native_call: Executable | None = None
         ir._record_session()
 
-        self._can_fetch = all(v._data.flags.writeable for v in self._with_host_copies)
-        self.weights_to_host_on_exit = weights_to_host_on_exit and self._can_fetch
+        self.weights_to_host_on_exit = weights_to_host_on_exit and self._host.has_anywhere_to_fetch_to
         self._was_attached_stack: list[bool] = []
-        self._host_is_stale = False
         self._runs = 0
         if self.is_attached:
             self._attach()
@@ -120,31 +118,48 @@ class Session:
         device, wanted = self._device, self._compiled_for
         if (device.type, device.numIpus) != (wanted.type, wanted.numIpus):
             raise popart_exception(f"The session was compiled for {wanted}, and cannot attach to {device}.")
-        was_attached = self.is_attached
-        if not was_attached:
-            self._attach()
-        self._was_attached_stack.append(was_attached)
+        with self._turn():
+            was_attached = self.is_attached
+            if not was_attached:
+                self._attach()
+            self._was_attached_stack.append(was_attached)
         return self
+
+    def _turn(self) -> AbstractContextManager[object]:
+        """The lock, unless this is a forked child, in which it may be held for ever."""
+        forks.refuse_in_child()
+        return self._state.lock
 
     def _attach(self) -> None:
         for variable in self._program.variables:
             log("TRACE", f"Reusing TensorData for d2hWeightBuffer of tensor {variable.id}")
-        self._upload()
+        # The device was last detached by other means than this session's exit.
+        if self._fetches_on_exit and self._state.is_loaded and self._host.need_fetching(self._host.variables):
+            self._host.fetch()
+        self._host.upload()
         self._device.attach()
 
+    @property
+    def _fetches_on_exit(self) -> bool:
+        return self.weights_to_host_on_exit and self._host.has_anywhere_to_fetch_to
+
     def __exit__(self, exc_type: type[BaseException] | None, exc_value: object, exc_tb: object) -> None:
-        if self._was_attached_stack.pop():
+        if forks.is_in_child:
             return
-        try:
-            with self._state.lock, self._state.releasing():
-                if exc_type is None and self.weights_to_host_on_exit and self._can_fetch:
-                    self.weights_to_host()
-        except (KeyboardInterrupt, MemoryError) as error:
-            if self._host_is_stale:
-                error.add_note("The last fetch did not finish, so only some host copies have the new values.")
-            raise
-        finally:
-            self._device.detach()
+        with self._turn():
+            if self._was_attached_stack.pop():
+                return
+            try:
+                # The other instances may never come to a fetch, so the values wait until all ask for them.
+                if not (exc_type and self._fetches_on_exit and self._program.spread.instances > 1):
+                    self._host.release(self._fetches_on_exit)
+            except Exception as error:
+                if not isinstance(exc_value, BaseException):
+                    raise
+                if LOST not in str(exc_value):
+                    exc_value.add_note(f"The variables could not be fetched: {error}")
+            finally:
+                self._device.detach()
 
     def run(
         self, inputs: Inputs | None = None, downcast_inputs: bool = True
@@ -154,7 +169,7 @@ class Session:
         A stream's array has shape `(num_host_transfers, replicas, *stream.shape)`, without either of
         the first two axes if its extent is 1. `downcast_inputs` narrows 64-bit data to 32 bits.
         """
-        with self._state.lock:
+        with self._turn():
             return self._execute(inputs, downcast_inputs)[0]
 
     def run_with_outputs(
@@ -166,7 +181,7 @@ class Session:
         """As `run`, but into the caller's arrays. Transfers that are not made leave them as they are."""
         self._require_attached("run")
         self._io.check_outputs(outputs or {})
-        with self._state.lock:
+        with self._turn():
             self._io.fill(outputs or {}, *self._execute(inputs, downcast_inputs))
 
     def _execute(self, inputs: Inputs | None, downcast: bool) -> tuple[Outputs, np.ndarray]:
@@ -181,23 +196,21 @@ class Session:
         if state.shared.can_change:
             state.shared.take(state.updated, state.fixed)
         self._runs += 1
-        if not self._host_is_stale:
-            self._set_stale(True)
         given = state.updated, state.fixed, arguments, run_number
         try:
             if self._native_call:
                 # Unlike a plain call, this gives Ctrl-C no chance to come before the state is stored.
-                ((state.updated[:], results, counters),) = starmap(self._native_call, (given,))
+                ((state.updated[:], results, state.last_counters),) = starmap(self._native_call, (given,))
             else:
                 with interrupts.deferred(), jax.enable_x64(True) if program.needs_64_bits else nullcontext():
-                    state.updated[:], results, counters = self._executable(*given)
+                    state.updated[:], results, state.last_counters = self._executable(*given)
                 if not program.needs_64_bits:
                     self._native_call = native_call(self._executable)
             outputs = io.to_host(results)
             # Reading any result waits for the whole run.
             if outputs and io.fixed_counts is not None:
                 return outputs, io.fixed_counts
-            counts = np.asarray(counters).reshape(program.spread.count, -1)
+            counts = np.asarray(state.last_counters).reshape(program.spread.count, -1)
         # JAX raises either, by whether the failure comes before or after the call returns.
         except (RuntimeError, ValueError) as error:
             loss = f"\n{LOST}" if state.check_for_loss() else ""
@@ -208,6 +221,9 @@ class Session:
             if state.was_taken() and state.check_for_loss():
                 error.add_note(LOST)
             raise
+        finally:
+            if not self._host.are_all_behind:
+                self._host.outdate()
         self._io.check_counters(counts)
         if program.check_finite:
             finite.raise_if_found(program.graphs, program.counters, counts)
@@ -220,7 +236,7 @@ class Session:
         if not self._state.is_loaded:
             self._state.require_intact()
             # The device was attached by hand, or by another session.
-            self._upload()
+            self._host.upload()
 
     def _suspects(self, error: Exception) -> str:
         if "out of memory" in str(error).lower():
@@ -238,32 +254,23 @@ class Session:
 
     def weights_from_host(self) -> None:
         """Overwrite every variable on the device with its host copy."""
-        self._require_attached("upload weights")
-        self._upload()
-
-    def _upload(self) -> None:
-        log("DEBUG", f"Writing weights from host, {len(self._program.variables)} in all.")
-        with self._state.lock:
-            self._state.upload()
-        for variable in self._program.variables:
-            variable._fetched_replicas = None
-        self._set_stale(False)
+        with self._turn():
+            self._require_attached("upload weights")
+            self._host.upload()
 
     def weights_to_host(self) -> None:
         """Overwrite the host copy of every variable with its value on the device."""
-        self._require_attached("fetch weights")
-        if not self._can_fetch:
+        with self._turn():
+            self._require_attached("fetch weights")
+            self._fetch()
+
+    def _fetch(self) -> None:
+        if not self._host.has_anywhere_to_fetch_to:
             raise RuntimeError(
-                "Weights cannot be fetched, because a variable is backed by a read-only memmap."
+                "Weights cannot be fetched, because a variable is backed by a read-only memmap, and the "
+                "program changes no other."
             )
-        self._agreement.require("fetch the weights of")
-        with self._state.lock:
-            self._state.fetch()
-        for variable in self._program.variables:
-            if variable._memmap_arr is not None:
-                variable._memmap_arr.flush()
-        self._set_stale(False)
-        log("DEBUG", "Writing weights to host complete.")
+        self._host.fetch()
 
     def get_tensor_data(self, tensor: Tensor) -> np.ndarray:
         """The current value of a variable or constant. Later fetches update the array in place."""
@@ -276,58 +283,60 @@ class Session:
             if not isinstance(tensor, Variable | Constant):
                 raise TypeError(f"{tensor} is not of type Constant or Variable. Read it through a stream.")
             wanted.append(self._own(tensor))
-        variables = [t for t in wanted if isinstance(t, Variable) and t._storage is None]
-        if self.is_attached and self._host_is_stale and variables:
-            self.weights_to_host()
+        variables = [t for t in wanted if isinstance(t, Variable)]
+        # A forked child, such as a data loader's worker, may read what needs no device.
+        is_on_host = not (self._host.need_fetching(variables) or any(v._storage for v in variables))
+        with nullcontext() if forks.is_in_child and is_on_host else self._turn():
+            if self._host.need_fetching(variables):
+                # A subclass may have added to the public method.
+                (self.weights_to_host if self.is_attached else self._fetch)()
+            for variable in variables:
+                variable._reclaim()
+                variable._is_exposed = True
+            return {t: layout.read_back(t) if isinstance(t, Variable) else t._data for t in wanted}
+
+    def _latest_values(self, variables: Collection[Variable], action: str) -> Iterator[np.ndarray]:
+        """The value of each variable, valid while the turn is held. Few are in memory at a time."""
         for variable in variables:
-            variable._reclaim()
-            variable._is_exposed = True
-        return {t: layout.read_back(t) if isinstance(t, Variable) else t._data for t in wanted}
+            self._own(variable)
+        self._host.require_current(variables, action)
+        if self._host.need_fetching(variables):
+            self._host.fetch(to_disk=True)
+        return map(_read_alone, variables)
 
     def write_variable_data(self, tensor: Variable, data: HostScalarTensor) -> None:
-        """Set a variable's host copy to `data`, of its dtype and `shape_on_host`, and upload if attached.
-
-        Nothing is fetched first, so the upload takes every other variable back to its host copy.
-        """
+        """Set a variable to `data`, of its dtype and `shape_on_host`. The others keep their values."""
         self.write_variables_data({tensor: data})
 
     def write_variables_data(self, tensors: Mapping[Variable, HostScalarTensor]) -> None:
         """`write_variable_data` of several variables, with one upload. If any is refused, none is changed."""
-        self._set_host_copies(tensors)
-        if self.is_attached and not all(variable._storage for variable in tensors):
-            self._upload()
+        self._write({variable: self._checked_data(variable, data) for variable, data in tensors.items()})
+
+    def _restore(self, values: Mapping[Variable, np.ndarray]) -> None:
+        """Set variables to what `_latest_values` gave, even those that a program may not write."""
+        self._write({v: checked_data(self._own(v), layout.one_per_group(v, x)) for v, x in values.items()})
+
+    def _write(self, arrays: Mapping[Variable, np.ndarray]) -> None:
+        with self._turn():
+            self._host.write(arrays)
+            if self.is_attached and not self._state.is_loaded:
+                self._host.upload()
 
     def _set_host_copies(self, tensors: Mapping[Variable, HostScalarTensor]) -> None:
-        arrays = [(variable, self._checked_data(variable, data)) for variable, data in tensors.items()]
-        for variable, array in arrays:
-            if variable._storage:
-                variable._storage.write(array)
-                continue
-            variable._reclaim()
-            variable._data[...] = array
+        with self._turn():
+            self._host.set(
+                {variable: self._checked_data(variable, data) for variable, data in tensors.items()}
+            )
 
     def _checked_data(self, variable: Variable, data: Any) -> np.ndarray:
         if not isinstance(variable, Variable):
             raise TypeError(f"Tensor {getattr(variable, 'id', variable)} is not of type Variable.")
-        self._own(variable)
-        if isinstance(data, Number | np.bool_):
-            if variable.dtype.is_float8:
-                raise TypeError(f"{variable} needs float8 data, as made by host_pow2scale_cast_to_fp8.")
-            data = np.asarray(data).astype(variable.dtype.as_numpy())
-        array = as_array(data)
-        if array.dtype != variable.dtype.as_numpy():
-            raise TypeError(
-                f"{variable} cannot take {array.dtype} data. Convert it to {variable.dtype.name}."
-            )
-        if array.shape != variable.shape_on_host:
-            raise ValueError(f"{variable} needs data of shape {variable.shape_on_host}, not {array.shape}.")
+        array = checked_data(self._own(variable), data)
         if variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1:
             raise NotImplementedError(
                 f"{variable} cannot be written, as its retrieval mode is 'all_replicas'."
             )
-        if variable._storage and variable._storage.read_only:
-            raise ValueError(f"{variable} cannot be written, as its shared storage is read-only.")
-        if not (variable._storage or variable._data.flags.writeable):
+        if variable._is_read_only:
             raise ValueError(f"{variable} cannot be written, as it is backed by a read-only memmap.")
         return array
 
@@ -335,12 +344,6 @@ class Session:
         if tensor.ir is not self._ir:
             raise ValueError(f"{tensor} belongs to {tensor.ir}, and this session runs {self._ir}.")
         return tensor
-
-    def _set_stale(self, stale: bool) -> None:
-        if stale != self._host_is_stale:
-            self._host_is_stale = stale
-            for variable in self._with_host_copies:
-                variable._in_sync = not stale
 
     def _require_attached(self, action: str) -> None:
         if not self.is_attached:
@@ -357,3 +360,9 @@ class Session:
 
     def _validate_run_outputs(self, outputs: Mapping[DeviceToHostStream, np.ndarray]) -> None:
         self._io.check(outputs, self._io.outputs, "output")
+
+
+def _read_alone(variable: Variable) -> np.ndarray:
+    # These are the pages of the variables that were read before it, from the same file.
+    variable._drop_pages()
+    return layout.read_back(variable)

@@ -134,9 +134,9 @@ def variable(
     if is_mapped and replica_grouping and not replica_grouping.is_const:
         log(
             "WARN",
-            "The data is copied, because you have passed np.memmap data and a non-const replica grouping.",
+            "get_tensor_data gives a copy and not the memmap, because you have passed np.memmap data and a "
+            "non-const replica grouping.",
         )
-        is_mapped = False
 
     shape = array.shape[1:] if groups > 1 else array.shape
     made = Variable._create(graph, TensorSpec(shape, dtypes.dtype.as_dtype(array)), name)

@@ -7,7 +7,7 @@ import numpy as np
 
 from popxl import dtypes
 from popxl._devices import DeviceInfo, describe_device
-from popxl._host_data import as_array
+from popxl._host_data import as_array, narrowed
 from popxl._memory import readable, require_memory
 from popxl.dtypes import np_dtype_float8_143, np_dtype_float8_152
 from popxl.fp8_utils import host_pow2scale_cast_to_fp8
@@ -44,7 +44,8 @@ def to_numpy(
 
     Without `dtype`, `downcast` narrows the 64-bit types to 32 bits. With a float8 `dtype`, floats
     are multiplied by `2 ** log2_scale` and encoded. A `np.memmap` is never converted. With
-    `copy=False` the result shares memory with `x` wherever no conversion is needed.
+    `copy=False` the result shares memory with `x` wherever no conversion is needed. A value that the
+    new type cannot hold raises `ValueError`.
     """
     to_float8 = dtype is not None and dtype.is_float8
     if not to_float8 and (log2_scale is not None or nan_on_overflow is not None):
@@ -63,7 +64,7 @@ def to_numpy(
         if array.dtype.kind != "f":
             raise TypeError(f"Only float16, float32 or float64 data converts to {dtype}, not {array.dtype}.")
         array = host_pow2scale_cast_to_fp8(array, dtype, log2_scale or 0, nan_on_overflow in (None, True))
-    return np.array(array, dtype=target, order="C", copy=True if copy else None)
+    return narrowed(array, np.dtype(target), copy, is_requested=dtype is not None)
 
 
 def _check_memmap(array: np.memmap, dtype: dtypes.dtype | None) -> None:

@@ -16,7 +16,9 @@ from popxl import DeviceToHostStream, HostToDeviceStream
 from popxl.extend import require_memory
 from popxl.tensor import HostScalarTensor, Variable
 from popxl_addons import _wandb
-from popxl_addons._checkpoint import contents, directory
+from popxl_addons._checkpoint import contents, directory, mapped
+from popxl_addons._checkpoint.retention import Saves
+from popxl_addons.durable import publish
 from popxl_addons.named_tensors import NamedTensorData, NamedTensors
 from popxl_addons.streams import InputStreams, OutputStreams
 
@@ -61,8 +63,8 @@ class TaskSession(popxl.Session):
         self.session_state: dict[str, Any] = {"steps": 0}
         self.max_checkpoints = max_checkpoints
         self._dataloader: Any = None
-        # Each directory saved to, oldest first, and whether this session made it.
-        self._saved_directories: dict[Path, bool] = {}
+        self._saves = Saves()
+        self._run_under_way: tuple[int, object] | None = None
 
     @property
     def dataloader(self) -> Any:
@@ -83,9 +85,22 @@ class TaskSession(popxl.Session):
         downcast_inputs: bool = True,
     ) -> dict[DeviceToHostStream, np.ndarray]:
         """As `Session.run`, and add one to `session_state["steps"]`."""
-        outputs = super().run(inputs, downcast_inputs)
-        self.session_state["steps"] = self.session_state.get("steps", 0) + 1
+        with self._turn():
+            try:
+                self._run_under_way = self.session_state.get("steps", 0), self._state.last_counters
+                outputs = super().run(inputs, downcast_inputs)
+                self._count_step()
+            except BaseException:
+                self._count_step()
+                raise
+            finally:
+                self._run_under_way = None
         return outputs
+
+    def _count_step(self) -> None:
+        """Ctrl-C, or a save in a signal's handler, can come before or after the variables take a step."""
+        if self._run_under_way and self._run_under_way[1] is not self._state.last_counters:
+            self.session_state["steps"] = self._run_under_way[0] + 1
 
     def add_session_state_info(self, info: Mapping[str, Any]) -> None:
         """Merge `info` into `session_state`."""
@@ -101,9 +116,12 @@ class TaskSession(popxl.Session):
 
         `report_missing` says what to do about names that only one of the two has.
         """
-        variables, values = self._variables_by_name(), src.get_named_tensors_data().to_dict()
-        _compare_names("Variables", variables, values, "the source session", report_missing)
-        self._overwrite({variables[name]: value for name, value in values.items() if name in variables})
+        ours, theirs = self._variables_by_name(), src._variables_by_name()
+        _compare_names("Variables", ours, theirs, "the source session", report_missing)
+        names = [name for name in theirs if name in ours]
+        with src._turn():
+            values = list(src._latest_values([theirs[name] for name in names], "copy the source session"))
+        self._restore({ours[name]: value for name, value in zip(names, values, strict=True)})
 
     def wandb_histogram(self, name: str, step: int, data: np.ndarray) -> None:
         """Log `NAME:histogram` of the finite values to Weights & Biases, and `NAME:not_finite`, a count."""
@@ -119,25 +137,31 @@ class TaskSession(popxl.Session):
 
         However the save ends, the directory has its old checkpoint or the new one, whole.
         Checkpoints beyond `max_checkpoints` are deleted only once the new one is on the disk.
+        Variables that have turned NaN or infinite never replace the last checkpoint from before that.
         """
-        arrays = self.get_named_tensors_data().to_dict()
-        if popdist.getInstanceIndex() != 0:
-            return
-        if artifact := _artifact_name(checkpoint_dir):
-            with tempfile.TemporaryDirectory() as folder:
-                self._write_files(Path(folder), arrays)
-                _wandb.save_artifact(artifact, folder)
-            return
+        variables = self._variables_by_name()
+        with self._turn():
+            self._count_step()
+            values = self._latest_values(variables.values(), "save a checkpoint")
+            if popdist.getInstanceIndex() != 0:
+                return
+            arrays = zip(variables, values, strict=True)
+            if artifact := _artifact_name(checkpoint_dir):
+                with tempfile.TemporaryDirectory() as folder:
+                    self._write_files(Path(folder), arrays, ())
+                    _wandb.save_artifact(artifact, folder)
+                return
 
-        path = Path(checkpoint_dir).expanduser().resolve()
-        is_ours = self._saved_directories.get(path) or not path.exists()
-        in_use = {file for file in map(contents.mapped_file, arrays.values()) if file}
-        with directory.replacing(path, in_use) as staging:
-            self._write_files(staging, arrays)
-        self._saved_directories.pop(path, None)
-        self._saved_directories[path] = is_ours
-        while 0 < (self.max_checkpoints or 0) < len(self._saved_directories):
-            self._delete_oldest(in_use)
+            path = Path(checkpoint_dir).expanduser().resolve()
+            in_use = mapped.files_of(self.ir.main_graph.variables)
+            is_new = not path.exists()
+            with directory.replacing(path, self._saves.replaced_by_save(path) - in_use) as staging:
+                taken = {file.name for file in in_use if file.parent == path / directory.MODEL}
+                not_finite = self._write_files(staging, arrays, taken)
+                self._saves.check_replaceable(path, not_finite)
+                written = directory.identities(staging)
+            self._saves.record(path, written, not_finite, is_new)
+            self._saves.delete_beyond(self.max_checkpoints, in_use)
 
     def load_checkpoint(
         self, checkpoint_dir: _PathLike, report_missing: _Report = "warn", skip_memmap: bool = False
@@ -145,47 +169,57 @@ class TaskSession(popxl.Session):
         """Load what `save_checkpoint` saved. Variables that the checkpoint lacks keep their values.
 
         `report_missing` says what to do about variables, and keys of `session_state`, that only
-        one side has. A damaged or mismatched file raises `ValueError` before anything changes.
-        `skip_memmap` has no effect.
+        one side has. A path that holds no checkpoint raises `FileNotFoundError`, and a damaged or
+        mismatched file `ValueError`, before anything changes. `skip_memmap` has no effect.
         """
-        # Instance 0 may still be writing it.
-        self._agreement.require("load a checkpoint into")
-        path = _locate(checkpoint_dir)
-        files = directory.list_files(path)
-        variables = self._variables_by_name()
-        saved = {file.stem: file for file in files.values() if file.suffix == ".npz"}
-        _compare_names("Variables", variables, saved, str(path), report_missing)
-        info = {"steps": 0}
-        if directory.SESSION_INFO in files:
-            info = contents.read_session_info(files[directory.SESSION_INFO])
-        _compare_names("Keys of the session state", self.session_state, info, str(path), report_missing)
-        found = {name: v for name, v in variables.items() if name in saved}
-        require_memory(sum(map(contents.host_bytes, found.values())), f"Loading {path}")
-        values = {v: contents.read_array(saved[name], name, v) for name, v in found.items()}
+        with self._turn():
+            # Instance 0 may still be writing it.
+            self._agreement.require("load a checkpoint into")
+            path = _locate(checkpoint_dir)
+            files = directory.require_files(path)
+            variables = self._variables_by_name()
+            saved = {file.stem: file for file in files.values() if file.suffix == ".npz"}
+            places = mapped.places(files, {name: v for name, v in variables.items() if name not in saved})
+            _compare_names("Variables", variables, {*saved, *places}, str(path), report_missing)
+            info = {"steps": 0}
+            if directory.SESSION_INFO in files:
+                info = contents.read_session_info(files[directory.SESSION_INFO])
+            _compare_names("Keys of the session state", self.session_state, info, str(path), report_missing)
+            found = {name: v for name, v in variables.items() if name in saved or name in places}
+            require_memory(sum(map(contents.host_bytes, found.values())), f"Loading {path}")
+            values = {
+                name: contents.read_array(saved[name], name, v)
+                if name in saved
+                else places[name].read(name, v)
+                for name, v in found.items()
+            }
 
-        if self._dataloader is not None:
-            self._resume_dataloader(files.get(directory.DATALOADER, path / directory.DATALOADER))
-        self._overwrite(values)
-        self.session_state = info
+            if self._dataloader is not None:
+                self._resume_dataloader(files.get(directory.DATALOADER, path / directory.DATALOADER))
+            self._restore({found[name]: value for name, value in values.items()})
+            self.session_state = info
+            not_finite = {name for name, value in values.items() if not contents.is_finite(value)}
+            self._saves.record_load(path.resolve(), not_finite | (variables.keys() - values.keys()))
 
     def _variables_by_name(self) -> Mapping[str, Variable]:
         return cast("Mapping[str, Variable]", self.state.to_dict())
 
-    def _write_files(self, folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    def _write_files(
+        self, folder: Path, arrays: Iterable[tuple[str, np.ndarray]], taken: Collection[str]
+    ) -> set[str]:
+        """Returns the names of the arrays that are not finite. No mapped file is copied to a `taken` name."""
         contents.write_session_info(folder / directory.SESSION_INFO, self.session_state)
-        contents.write_arrays(folder / directory.MODEL, arrays)
+        (folder / directory.MODEL).mkdir()
+        copies, not_finite = mapped.Copies(folder, taken), set()
+        for name, array in arrays:
+            if not copies.add(name, array):
+                contents.write_array(folder / directory.MODEL, name, array)
+            if not contents.is_finite(array):
+                not_finite.add(name)
+        copies.write()
         if self._dataloader is not None:
             self._dataloader.save(str(folder / directory.DATALOADER))
-
-    def _delete_oldest(self, in_use: Collection[Path]) -> None:
-        oldest = next(iter(self._saved_directories))
-        is_ours = self._saved_directories.pop(oldest)
-        if not oldest.exists():
-            return
-        if is_ours and not any(kept.is_relative_to(oldest) for kept in (*self._saved_directories, *in_use)):
-            directory.delete_directory(oldest)
-        else:
-            directory.delete_files(oldest, in_use)
+        return not_finite
 
     def _resume_dataloader(self, file: Path) -> None:
         try:
@@ -199,22 +233,19 @@ class TaskSession(popxl.Session):
         if hasattr(self._dataloader, "get_state"):
             logger.info("The dataloader resumes from the state %s.", self._dataloader.get_state())
 
-    def _overwrite(self, values: Mapping[Variable, np.ndarray]) -> None:
-        if values:
-            # A write uploads every host copy, so the others must be current.
-            others = (v for v in self.ir.main_graph.variables if v not in values)
-            if self.is_attached and not all(v.in_sync_with_ipu for v in others):
-                self.weights_to_host()
-            self.write_variables_data(values)
-
 
 def initialise_memmap_dir_from_checkpoint(checkpoint_dir: _PathLike, memmap_dir: _PathLike) -> None:
-    """Copy the memory-mapped files of a checkpoint, `model/*.npy`, into `memmap_dir`."""
+    """Copy the memory-mapped files of a checkpoint, such as `model/*.npy`, into `memmap_dir`."""
+    files = directory.require_files(_locate(checkpoint_dir))
     destination = Path(memmap_dir).expanduser()
     destination.mkdir(parents=True, exist_ok=True)
-    for file in directory.list_files(_locate(checkpoint_dir)).values():
-        if file.suffix == ".npy":
-            shutil.copyfile(file, destination / file.name)
+    indexed = mapped.copied_files(files)
+    for name, file in files.items():
+        if file.suffix == ".npy" or name in indexed:
+            # A file that exists is trusted, so it is replaced whole.
+            partial = destination / f".{file.name}.partial"
+            shutil.copyfile(file, partial)
+            publish(partial, destination / file.name)
 
 
 def _artifact_name(location: _PathLike) -> str | None:

@@ -35,7 +35,7 @@ def test_host_copies_follow_runs_and_reentry(counters):
     assert not session.is_attached and live == 3
 
 
-def test_nothing_is_fetched_after_an_exception_or_when_turned_off(counters):
+def test_an_exception_loses_no_run_but_the_fetch_can_be_turned_off(counters):
     session = popxl.Session(counters.ir)
     with pytest.raises(KeyError), session:
         session.run()
@@ -43,16 +43,16 @@ def test_nothing_is_fetched_after_an_exception_or_when_turned_off(counters):
     session.weights_to_host_on_exit = False
     with session:
         session.run()
-    assert session.get_tensor_data(counters.a) == 0
+    assert session.get_tensor_data(counters.a) == 1
 
 
-def test_a_write_takes_other_variables_back_to_their_host_copies(counters):
+def test_a_write_leaves_other_variables_as_they_are(counters):
     with popxl.Session(counters.ir) as session:
         session.run()
         session.write_variable_data(counters.a, 5)
         session.run()
     values = session.get_tensors_data(t for t in (counters.a, counters.b))
-    assert [value.tolist() for value in values.values()] == [6, [11]]
+    assert [value.tolist() for value in values.values()] == [6, [12]]
 
 
 def test_what_needs_attachment(counters):

@@ -144,12 +144,12 @@ def test_a_read_only_memmap_is_shared_and_prevents_fetching(ir, tmp_path):
                 fetch()
 
 
-def test_a_memmap_is_copied_for_an_irregular_grouping(ir, tmp_path, capfd):
+def test_a_memmap_takes_updates_under_an_irregular_grouping(ir, tmp_path, capfd):
     ir.replication_factor = 4
     data = mapped(tmp_path, [1, 2])
     v = popxl.variable(data, replica_grouping=ir.replica_grouping_from_assignments([0, 1, 1, 0]))
     v += 1
-    assert (run(ir)[1].get_tensor_data(v).tolist(), data.tolist()) == ([2, 3], [1, 2])
+    assert (run(ir)[1].get_tensor_data(v).tolist(), np.load(data.filename).tolist()) == ([2, 3], [2, 3])
     assert (
         capfd.readouterr().err.count("you have passed np.memmap data and a non-const replica grouping") == 1
     )

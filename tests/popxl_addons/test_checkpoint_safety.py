@@ -97,8 +97,8 @@ def test_a_kill_during_retention_leaves_only_whole_checkpoints(tmp_path, session
         for directory in sorted(state.glob("[!.]*")):
             try:
                 yield loaded(session, directory)
-            except ValueError as error:
-                assert made_by_user and f"{state / 'old'}: b, layer.w" in str(error)
+            except FileNotFoundError:
+                assert made_by_user and directory.name == "old"
 
     history = [key for key, _ in itertools.groupby(set(survivors(state)) for state in states)]
     assert history == [{1}, {1, 2}, {2}]

@@ -149,9 +149,15 @@ def test_the_session_state_is_replaced_and_its_keys_are_compared(tmp_path):
     assert session.session_state == {"steps": 0}
 
 
-def test_a_missing_directory_has_no_names(tmp_path):
-    with pytest.raises(ValueError, match=r"absent: b, layer\.w"):
-        counting_session().load_checkpoint(tmp_path / "absent", "error")
+@pytest.mark.parametrize("report", ["none", "warn", "error"])
+def test_a_path_without_a_checkpoint_is_refused(tmp_path, report):
+    session = counting_session()
+    session.save_checkpoint(tmp_path / "runs" / "first")
+    for path in ("typo", "runs", "runs/first/model", "runs/first/session_info.json"):
+        with pytest.raises(FileNotFoundError, match=f"no checkpoint at .*{path}"):
+            session.load_checkpoint(tmp_path / path, report)
+        with pytest.raises(FileNotFoundError):
+            initialise_memmap_dir_from_checkpoint(tmp_path / path, tmp_path / "maps")
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(1, "d"), (2, "ad"), (None, "abcd")])

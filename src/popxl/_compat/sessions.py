@@ -43,7 +43,7 @@ class InferenceSession:
 
     def setEngineIsLoaded(self, is_loaded: bool) -> None:
         if not is_loaded:
-            self._session._state.release()
+            self._session._host.release(fetch=False)
 
     def weightsFromHost(self) -> None:
         self._session.weights_from_host()

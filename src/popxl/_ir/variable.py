@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,10 @@ class Variable(HostBacked):
     _is_lent = False
     # The program has been given `_data`, and can edit it at any time.
     _is_exposed = False
+    # `_data` is a read-only view of this temporary file.
+    _parked_in: mmap.mmap | None = None
+    # Stands for the session that the host copy was last fetched from or uploaded to.
+    _matches: object = None
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
@@ -73,6 +78,18 @@ class Variable(HostBacked):
     def _memmap_arr(self) -> np.memmap | None:
         return self._data if isinstance(self._data, np.memmap) else None
 
+    @property
+    def _is_read_only(self) -> bool:
+        return self._memmap_arr is not None and not self._data.flags.writeable
+
+    def _park(self, data: np.ndarray, pages: mmap.mmap) -> None:
+        self._data, self._parked_in, self._is_lent = data, pages, False
+
+    def _drop_pages(self) -> None:
+        """Give up the memory that reading a parked host copy has taken."""
+        if self._parked_in:
+            self._parked_in.madvise(mmap.MADV_DONTNEED)
+
     def _lend(self) -> None:
         """Let a device share the host copy, unless the program could edit it behind the device's back."""
         mapped = self._memmap_arr
@@ -82,5 +99,7 @@ class Variable(HostBacked):
 
     def _reclaim(self) -> None:
         """Make the host copy safe to change, by leaving its old memory to any device that shares it."""
-        if self._is_lent and self._memmap_arr is None:
-            self._data, self._is_lent = aligned_copy(self._data), False
+        if self._parked_in or (self._is_lent and self._memmap_arr is None):
+            copy = aligned_copy(self._data)
+            self._drop_pages()
+            self._data, self._parked_in, self._is_lent = copy, None, False

@@ -176,9 +176,11 @@ def _as_input(data: Any, stream: Any, downcast: bool) -> np.ndarray:
     array = to_numpy(np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False, copy=False)
     if not isinstance(stream, Stream) or array.dtype == stream.dtype.as_numpy():
         return array
-    return to_numpy(
-        array, downcast=downcast or (array.dtype == np.int64 and stream.dtype is dtypes.int32), copy=False
-    )
+    downcast = downcast or (array.dtype == np.int64 and stream.dtype is dtypes.int32)
+    try:
+        return to_numpy(array, downcast=downcast, copy=False)
+    except ValueError as error:
+        raise ValueError(f"{stream} cannot take its input. {error}") from None
 
 
 def _raw(array: np.ndarray, stream: Stream) -> np.ndarray:

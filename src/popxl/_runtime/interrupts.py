@@ -6,19 +6,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# Ctrl-C, and what schedulers send before they end a job. Programs save checkpoints in their handlers.
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Handle a Ctrl-C that comes during a block at its end. This takes as long as a small run."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    """Handle a request to stop that comes during a block at its end. This takes as long as a small run."""
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
-    received: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    handlers = {number: handler for number in _STOPS if callable(handler := signal.getsignal(number))}
+    received: dict[int, Any] = {}
     try:
+        for number in handlers:
+            signal.signal(number, received.__setitem__)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for stop, frame in received.items():
+            handlers[signal.Signals(stop)](stop, frame)

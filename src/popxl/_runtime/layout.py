@@ -75,6 +75,7 @@ def replicas_read(variable: Variable, length: int) -> list[int]:
 
 def gather(variable: Variable, held: Mapping[int, np.ndarray]) -> None:
     """Overwrite the host copy with what the first replica of each group holds, given `held[replica]`."""
+    variable._reclaim()
     length = next(iter(held.values())).size
 
     def read_into(rows: np.ndarray, readers: Sequence[int]) -> None:
@@ -93,12 +94,21 @@ def _reads_each_replica(variable: Variable) -> bool:
     return variable.retrieval_mode == "all_replicas" and variable.replica_grouping.group_size > 1
 
 
+def one_per_group(variable: Variable, array: np.ndarray) -> np.ndarray:
+    """What `read_back` gave, in the variable's `shape_on_host`."""
+    if not _reads_each_replica(variable) or array.shape != (len(_readers(variable)), *variable.shape):
+        return array
+    return array[[members[0] for members in variable.replica_grouping._groups]].reshape(
+        variable.shape_on_host
+    )
+
+
 def read_back(variable: Variable) -> np.ndarray:
     """The host copy itself, or a new array if it is read from all replicas or grouped irregularly."""
     if variable._storage:
         return variable._storage.read()
     if not _reads_each_replica(variable):
-        return variable._data if variable.replica_grouping.is_const else variable._data.copy()
+        return variable._data if variable.replica_grouping.is_const else np.array(variable._data)
     everyone = variable._fetched_replicas
     if everyone is None:
         everyone = _rows(variable)[_groups_of(variable, _readers(variable))]

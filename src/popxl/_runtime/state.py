@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,8 @@ class DeviceState:
         # The places of shared storages that can change are filled for each run.
         self.updated: list[Any] = []
         self.fixed: list[Any] = []
+        # A new object is stored here in the same step as each run's `updated`, so it tells runs apart.
+        self.last_counters: Any = None
         self.is_loaded = self._is_lost = self._is_releasing = False
         self._remote: dict[RemoteData, list[tuple[Variable, int]]] = {}
         self._fixed_keys, used = set(program.fixed), set(program.updated)
@@ -50,6 +52,11 @@ class DeviceState:
                 if RemoteData(buffer) in used and not 0 <= offset < buffer.entries:
                     raise popart_exception(f"{variable} is at offset {offset}, which is outside {buffer}.")
                 self._remote.setdefault(RemoteData(buffer), []).append((variable, offset))
+
+    @property
+    def has_been_loaded(self) -> bool:
+        """Whether the device has the variables, or had them until a run broke off."""
+        return self.is_loaded or self._is_lost
 
     def upload(self) -> None:
         """Overwrite the device's copy of every variable. Other entries of remote buffers are kept."""
@@ -77,8 +84,31 @@ class DeviceState:
         self.shared.attach(self.fixed)
         self.is_loaded, self._is_lost = True, False
 
-    def fetch(self) -> None:
-        """Overwrite the host copy of every variable that a run or the host can have changed."""
+    def require_room_to_replace(self, variables: Collection[Variable]) -> None:
+        footprint.require_before_replacing(self._program, self._buffers_of(variables))
+
+    def _buffers_of(self, variables: Collection[Variable]) -> set[RemoteData]:
+        used = set(self._program.updated)
+        return {RemoteData(v._remote.buffer) for v in variables if v._resident is None and v._remote} & used
+
+    def replace(self, variables: Collection[Variable]) -> None:
+        """Overwrite the device's copy of `variables` alone."""
+        program, wanted = self._program, set(variables)
+        keys = {v._resident for v in variables} | self._buffers_of(variables)
+        with jax.enable_x64(program.needs_64_bits):
+            for index, fixed in enumerate(program.fixed):
+                if isinstance(fixed, Tensor) and fixed in keys:
+                    program.residents[fixed]._lend()
+                    self.fixed[index] = self._fixed(fixed)
+            for index, key in enumerate(program.updated):
+                if key in keys:
+                    previous: dict[Key, jax.Array] = {key: self.updated[index]}
+                    self.updated[index] = self._owned(
+                        key, {} if isinstance(key, Tensor) else previous, wanted
+                    )
+
+    def fetch(self, wanted: Collection[Variable], fetched: Callable[[Variable], None]) -> None:
+        """Overwrite each `wanted` host copy that a run or the host can have changed, and report it."""
         self.require_intact()
         if not self.is_loaded:
             return
@@ -90,10 +120,17 @@ class DeviceState:
                 continue
             if isinstance(key, Tensor):
                 self._fetch(self._program.residents[key], self._by_replica(array))
+                fetched(self._program.residents[key])
             elif key in self._remote:
                 held = self._by_replica(array)
                 for variable, offset in self._remote[key]:
-                    self._fetch(variable, {replica: entries[offset] for replica, entries in held.items()})
+                    own = {replica: entries[offset] for replica, entries in held.items()}
+                    if variable in wanted:
+                        self._fetch(variable, own)
+                        fetched(variable)
+                    else:
+                        # Another instance may have opened the file for writing.
+                        self._from_all_instances(variable, own)
 
     def check_for_loss(self) -> bool:
         """Whether a run has taken the arrays and not given new ones. It waits for a run that is under way."""
@@ -165,7 +202,9 @@ class DeviceState:
                 layout.gather(variable, held)
 
     def _fetch(self, variable: Variable, held: dict[int, np.ndarray]) -> None:
-        variable._reclaim()
+        if variable._is_read_only:
+            # The file cannot take what the runs have made, so the host copy moves out of it.
+            variable._data, variable._is_lent = aligned_copy(variable._data), False
         layout.gather(variable, self._from_all_instances(variable, held))
 
     def _from_all_instances(self, variable: Variable, held: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
@@ -195,22 +234,32 @@ class DeviceState:
         parts = [jax.device_put(self._initial(key, replicas), device) for device, replicas in lanes.items()]
         return self._spread.joined(0, parts)
 
-    def _owned(self, key: Key, previous: dict[Key, jax.Array]) -> jax.Array:
+    def _owned(
+        self, key: Key, previous: dict[Key, jax.Array], only: Collection[Variable] | None = None
+    ) -> jax.Array:
         """What XLA overwrites, it must own. The copy ends before anything can write to the host's again."""
         # Each part is let go before its successor is copied.
         kept = shards.parts_of(self._spread, previous.pop(key)) if key in previous else []
         parts = [
             allocation.copied(
-                self._initial(key, replicas, kept.pop(0) if kept else None), self._place(key, device)
+                self._initial(key, replicas, kept.pop(0) if kept else None, only), self._place(key, device)
             )
             for device, replicas in self._spread.local_lanes.items()
         ]
+        if isinstance(key, Tensor):
+            self._program.residents[key]._drop_pages()
         return self._spread.joined(0, parts)
 
     def _place(self, key: Key, device: Any) -> Any:
         return host_memory.pinned(device) if key in self._program.on_host else device
 
-    def _initial(self, key: Key, replicas: Sequence[int], previous: np.ndarray | None = None) -> np.ndarray:
+    def _initial(
+        self,
+        key: Key,
+        replicas: Sequence[int],
+        previous: np.ndarray | None = None,
+        only: Collection[Variable] | None = None,
+    ) -> np.ndarray:
         """The part of an argument that is on the device whose lanes hold `replicas`."""
         program = self._program
         whole = program.array_type(key)
@@ -232,5 +281,7 @@ class DeviceState:
         if previous is not None:
             array[...] = previous
         for variable, offset in self._remote.get(key, ()):
-            layout.spread(variable, lanes[:, offset], replicas)
+            if only is None or variable in only:
+                layout.spread(variable, lanes[:, offset], replicas)
+                variable._drop_pages()
         return array

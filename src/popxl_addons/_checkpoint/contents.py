@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,33 +14,34 @@ from numpy.lib import format as npy
 
 from popxl.tensor import Variable
 
-
-def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Write `NAME.npz` for each array or, for a view of a memory map, a copy of the mapped file."""
-    folder.mkdir()
-    copied: dict[str, Path] = {}
-    for name, array in arrays.items():
-        if Path(name).name != name:
-            raise ValueError(
-                f"The variable name {name!r} is a path, so it cannot name a file of a checkpoint."
-            )
-        # A copy-on-write map does not hold its values in its file.
-        source = mapped_file(array.base) if getattr(array.base, "mode", "c") != "c" else None
-        if source is None or copied.setdefault(source.name, source) != source:
-            _write_npz(folder / f"{name}.npz", name, array)
-    for file_name, source in copied.items():
-        shutil.copyfile(source, folder / file_name)
+_CHUNK = 2**20
 
 
-def mapped_file(array: object) -> Path | None:
-    """The file behind `array`, if it is a memory map."""
-    return Path(array.filename).resolve() if isinstance(array, np.memmap) and array.filename else None
-
-
-def _write_npz(path: Path, key: str, array: np.ndarray) -> None:
+def write_array(folder: Path, key: str, array: np.ndarray) -> None:
+    """Write `KEY.npz`."""
+    if Path(key).name != key:
+        raise ValueError(f"The variable name {key!r} is a path, so it cannot name a file of a checkpoint.")
+    path = folder / f"{key}.npz"
     # np.savez cannot take the key "file". Mode "x" catches names that a file system confuses.
     with zipfile.ZipFile(path, "x") as archive, archive.open(f"{key}.npy", "w", force_zip64=True) as member:
         npy.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def holds_a_variable(path: Path) -> bool:
+    """Whether an `.npz` file has a checkpoint's form: one array, whose key is the file's name."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist() == [f"{path.stem}.npy"]
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def is_finite(array: np.ndarray) -> bool:
+    """Whether `array` has no NaN or infinity."""
+    if array.dtype.kind != "f":
+        return True
+    flat = array.reshape(-1)
+    return all(np.isfinite(flat[start : start + _CHUNK]).all() for start in range(0, len(flat), _CHUNK))
 
 
 def host_bytes(variable: Variable) -> int:
@@ -56,7 +56,7 @@ def read_array(path: Path, key: str, variable: Variable) -> np.ndarray:
         with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as member:
             # The header is checked first, so that it cannot ask for more memory than the variable has.
             shape, dtype = _read_header(member)
-            if (shape, dtype) != wanted:
+            if (shape, dtype) != wanted and (shape, dtype) != _of_all_replicas(variable):
                 raise ValueError(f"it holds {dtype} {shape}, but the variable is {wanted[1]} {wanted[0]}")
             member.seek(0)
             array = npy.read_array(member, allow_pickle=False)
@@ -75,6 +75,12 @@ def read_array(path: Path, key: str, variable: Variable) -> np.ndarray:
     ) as error:
         raise ValueError(f"{path} cannot be loaded into {key}: {error}. No variable was changed.") from error
     return array
+
+
+def _of_all_replicas(variable: Variable) -> tuple[tuple[int, ...], np.dtype] | None:
+    if variable.retrieval_mode != "all_replicas" or variable.replica_grouping.group_size == 1:
+        return None
+    return (variable.ir.replication_factor, *variable.shape), np.dtype(variable.dtype.as_numpy())
 
 
 def _read_header(member: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:

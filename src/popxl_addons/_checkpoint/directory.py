@@ -17,12 +17,32 @@ from popxl_addons.durable import publish, sync
 MODEL = "model"
 SESSION_INFO = "session_info.json"
 DATALOADER = "dataloader.bin"
+MAPPED_INDEX = "mapped_variables.json"
 
 _PARTIAL = ".partial"
 _COMMITTED = ".committed"
 _NEW_FILES = "files"
 _JOURNAL = "journal.json"
 _JOURNAL_VERSION = 1
+
+
+class NoCheckpointError(FileNotFoundError, ValueError):
+    """It is also the `ValueError` that programs expect when every name is missing."""
+
+
+def require_files(directory: Path) -> dict[str, Path]:
+    """As `list_files`, for a directory that must hold a checkpoint."""
+    files = list_files(directory)
+    if not any(name == SESSION_INFO or name.endswith((".npz", ".npy")) for name in files):
+        reason = f"it has no {SESSION_INFO} or {MODEL}/*.npz" if directory.exists() else "it does not exist"
+        raise NoCheckpointError(f"There is no checkpoint at {directory}: {reason}.")
+    return files
+
+
+def identities(root: Path) -> dict[str, tuple[int, int]]:
+    """For each file under `root`, by its relative path, what a move keeps and a rewrite changes."""
+    found = ((path, path.lstat()) for path in root.rglob("*") if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(root).as_posix(): (stat.st_size, stat.st_mtime_ns) for path, stat in found}
 
 
 def list_files(directory: Path) -> dict[str, Path]:
@@ -33,10 +53,10 @@ def list_files(directory: Path) -> dict[str, Path]:
 
 
 @contextmanager
-def replacing(directory: Path, in_use: Collection[Path] = ()) -> Iterator[Path]:
+def replacing(directory: Path, old: Collection[Path]) -> Iterator[Path]:
     """Yield an empty folder, whose files become the checkpoint, durably, if the block ends without error.
 
-    Files of the old checkpoint that the new one lacks are removed, except for those `in_use`.
+    Those of the `old` files that the new checkpoint lacks are removed.
     """
     if not directory.exists():
         _make_directory(directory.parent)
@@ -53,9 +73,7 @@ def replacing(directory: Path, in_use: Collection[Path] = ()) -> Iterator[Path]:
         yield partial / _NEW_FILES
         _check_movable(partial / _NEW_FILES, directory)
         new = _layout_files(partial / _NEW_FILES)
-        removed = [
-            name for name, path in _layout_files(directory).items() if name not in new and path not in in_use
-        ]
+        removed = [name for name, path in _layout_files(directory).items() if name not in new and path in old]
         (partial / _JOURNAL).write_text(json.dumps({"version": _JOURNAL_VERSION, "removed": removed}))
     _finish_replacing(directory)
 
@@ -68,18 +86,22 @@ def delete_directory(directory: Path) -> None:
     _discard(hidden)
 
 
-def delete_files(directory: Path, in_use: Collection[Path] = ()) -> None:
-    """Delete a checkpoint, and its directory only if nothing else is in it."""
-    with replacing(directory, in_use):
+def delete_files(directory: Path, files: Collection[Path]) -> None:
+    """Delete the `files` of a checkpoint, and the folders of it that this leaves empty."""
+    with replacing(directory, files):
         pass
-    for folder in (directory / MODEL, directory):
+    # A dataloader may have written more than the layout has.
+    for file in files:
+        file.unlink(missing_ok=True)
+    folders = {folder for file in files for folder in file.parents if folder.is_relative_to(directory)}
+    for folder in sorted(folders | {directory / MODEL}, reverse=True):
         with suppress(OSError):
             folder.rmdir()
 
 
 def _layout_files(root: Path) -> dict[str, Path]:
-    patterns = (f"{MODEL}/*.npz", f"{MODEL}/*.npy", SESSION_INFO, DATALOADER)
-    found = (path for pattern in patterns for path in sorted(root.glob(pattern)))
+    patterns = (f"{MODEL}/*", SESSION_INFO, DATALOADER, MAPPED_INDEX)
+    found = (path for pattern in patterns for path in sorted(root.glob(pattern)) if not path.is_dir())
     # macOS leaves a hidden `._NAME` beside each file that it copies, and no variable's name has that form.
     return {path.relative_to(root).as_posix(): path for path in found if not path.name.startswith("._")}
 
