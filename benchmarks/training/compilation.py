@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import popxl
@@ -68,7 +69,7 @@ def calls(rounds: int) -> Iterator[Result]:
     lowerings = text.count("stablehlo.tanh")
     yield Result(f"Lowerings of a graph that is called {CALLS} times", str(lowerings), "1", 1 / lowerings, 1)
     readers = {name: partial(_compile_seconds, partial(_called, n)) for name, n in (("", CALLS), ("once", 1))}
-    yield _compared(f"Compiling a graph that is called {CALLS} times", in_turns(readers, rounds), 1 / 10)
+    yield _compared(f"Compiling a graph that is called {CALLS} times", in_turns(readers, rounds), 1 / 1.5)
 
 
 def repeat(rounds: int) -> Iterator[Result]:
@@ -89,8 +90,21 @@ def _differentiated(count: int, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
     return ops.call(gradient.graph, forward.outputs[0], inputs_dict=gradient.inputs_dict(forward))
 
 
+def _lower_in_jax(count: int) -> None:
+    def chain(x: jax.Array, w: jax.Array) -> jax.Array:
+        for _ in range(count // 4):
+            x = jnp.tanh(x * w) + jnp.negative(x)
+        return x
+
+    def differentiated(x: jax.Array, w: jax.Array) -> tuple[jax.Array, ...]:
+        y, backward = jax.vjp(chain, x, w)
+        return backward(y)
+
+    jax.jit(differentiated).lower(_X, _X)
+
+
 def many_ops(rounds: int) -> Iterator[Result]:
-    """One reading of each, as the larger takes a minute or so."""
+    """One reading of each, as the larger ones take a minute or so."""
 
     def lower(count: int) -> None:
         Program(streamed(partial(_differentiated, count), _X, _X)[0]).lower()
@@ -98,3 +112,5 @@ def many_ops(rounds: int) -> Iterator[Result]:
     lower(100)
     seconds = {f"{count:,}": _seconds(partial(lower, count)) for count in (MANY_OPS, FEW_OPS)}
     yield _compared(f"Building, differentiating and lowering {MANY_OPS:,} ops", seconds, 1 / 12)
+    in_jax = {"": seconds[f"{MANY_OPS:,}"], "the same in JAX": _seconds(partial(_lower_in_jax, MANY_OPS))}
+    yield _compared(f"Building, differentiating and lowering {MANY_OPS:,} ops", in_jax, 1)

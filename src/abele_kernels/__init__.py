@@ -18,8 +18,9 @@ from abele_kernels._packing import (
 from abele_kernels._pages import PagedCache, Places
 from abele_kernels._routing import routed_matmul
 from abele_kernels._sampling import NONE_ALLOWED, NOT_FINITE, SamplingOptions, sample_tokens
-from abele_kernels._selection import available_kernels, kernel_name
+from abele_kernels._selection import available_kernels
 from abele_kernels._store import store_in_cache, store_in_pages
+from abele_kernels.backends import kernel_name
 
 __all__ = [
     "NONE_ALLOWED",

@@ -20,16 +20,6 @@ def available_kernels() -> tuple[str, ...]:
     return (*_native.instruction_sets(), PLAIN_JAX)
 
 
-def kernel_name() -> str:
-    """The path that a program traced now takes on JAX's default device."""
-    on_cpu = cpu_kernel()
-    device = jax.default_device.value or jax.default_backend()
-    platform = device if isinstance(device, str) else device.platform
-    if platform == "cpu":
-        return on_cpu
-    return "gpu" if platform in ("gpu", "cuda") and uses_pallas(on_cpu) else PLAIN_JAX
-
-
 def uses_pallas(kernel: str) -> bool:
     """Whether JAX has GPUs that Triton supports, and plain JAX was not asked for."""
     devices = jax.local_devices()

@@ -90,7 +90,7 @@ class _Use:
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     def add(self) -> Any:
-        floats = [index for index, t in enumerate(self._tensors) if t.dtype.on_device.kind in "fc"]
+        floats = [i for i, t in enumerate(self._tensors) if jnp.issubdtype(t.dtype.on_device, jnp.inexact)]
         rule = self._given_gradient if self._grad else derived(*floats)
         op = Primitive(self._name, self._infer, self._lower, grad=rule).apply(*self._tensors)
         return tree.unflatten(self._results, op.outputs)

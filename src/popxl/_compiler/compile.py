@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import make_single_device_sharding
 
+from abele_kernels.backends import Options, Traits, current_backend
 from popxl import _jax_internals
 from popxl._compiler import blame, fingerprint, limits
-from popxl._compiler.backends import Options, current_backend
 from popxl._compiler.cache import CacheEntry
 from popxl._compiler.program import Arrays, Program
-from popxl._compiler.traits import Traits, traits_of
+from popxl._compiler.traits import traits_of
 from popxl._devices import DeviceInfo
 from popxl._logging import log
 from popxl.errors import popart_exception

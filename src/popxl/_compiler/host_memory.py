@@ -5,7 +5,7 @@ import os
 import jax
 from jax.sharding import Sharding, make_single_device_sharding
 
-from popxl._compiler.backends import current_backend
+from abele_kernels.backends import current_backend
 from popxl._compiler.spread import Spread
 
 _VARIABLE = "ABELE_REMOTE_BUFFERS"

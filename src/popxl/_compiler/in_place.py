@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from jax import lax
 
-from popxl._compiler.backends import current_backend
+from abele_kernels.backends import current_backend
 
 T = TypeVar("T")
 

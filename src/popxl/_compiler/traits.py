@@ -1,13 +1,14 @@
 """The facts about a traced program that decide XLA's options, read from its jaxpr."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+
+from abele_kernels.backends import Traits
 
 _CONTROL_FLOW = {primitives.while_p, primitives.scan_p, primitives.cond_p}
 _EXTREMA = {
@@ -16,16 +17,6 @@ _EXTREMA = {
     *(lax.pmax_p, lax.pmin_p),
 }
 _HARMLESS = "popxl_harmless_maxima"
-
-
-@dataclass
-class Traits:
-    """What a program holds, at any depth of calls."""
-
-    has_control_flow: bool = False
-    has_barrier: bool = False
-    # A maximum or minimum of floats, whose result shows it if a NaN is dropped.
-    has_float_extremum: bool = False
 
 
 def with_harmless_maxima(function: Callable[..., jax.Array], *arrays: jax.Array, **options: Any) -> jax.Array:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import make_single_device_sharding
 
-from popxl._compiler.backends import current_backend
+from abele_kernels.backends import current_backend
 from popxl._memory import explaining_failure
 
 # Smaller zeros are not worth a compilation.

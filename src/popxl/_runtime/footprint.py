@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import jax
 
-from popxl._compiler.backends import current_backend
+from abele_kernels.backends import current_backend
 from popxl._compiler.program import Program
 from popxl._host_data import bytes_filled_by_copy, is_aligned
 from popxl._ir.slots import ConstantData, OutputData, RemoteData, Slot

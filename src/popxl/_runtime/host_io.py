@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from abele_kernels.backends import current_backend
 from popxl import dtypes
-from popxl._compiler.backends import current_backend
 from popxl._compiler.program import Program
 from popxl._host_data import is_aligned
 from popxl._ir.effects import Effects

@@ -13,7 +13,7 @@ from jax import lax
 
 from popxl._compiler.spread import DEVICE_AXIS, Spread, devices_by_instance, partition
 from popxl._launch import Launch
-from popxl.errors import popart_runtime_error
+from popxl.errors import popart_runtime_error, poplar_runtime_error
 
 _LONGEST_PURPOSE = 120
 # Each size is a program to compile. The last bounds the memory that an exchange takes.
@@ -59,8 +59,13 @@ def merge(array: np.ndarray) -> None:
         part = flat[start : start + 4 * _WORDS[-1]]
         words = np.zeros(next(size for size in _WORDS if 4 * size >= len(part)), np.uint32)
         words.view(np.uint8)[: len(part)] = part
-        total = add(spread.joined(0, [jax.device_put(words, device) for device in spread.local_lanes]))
-        part[:] = np.asarray(total).view(np.uint8)[: len(part)]
+        ours = spread.joined(0, [jax.device_put(words, device) for device in spread.local_lanes])
+        try:
+            total = np.asarray(add(ours))
+        # JAX raises either, by whether the failure comes before or after the call returns.
+        except (RuntimeError, ValueError) as error:
+            raise poplar_runtime_error(f"The other instances could not be reached: {error}") from error
+        part[:] = total.view(np.uint8)[: len(part)]
 
 
 @functools.cache

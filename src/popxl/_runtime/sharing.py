@@ -7,7 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from popxl._compiler.backends import current_backend
+from abele_kernels.backends import current_backend
 from popxl._compiler.program import Program
 from popxl._compiler.spread import Spread
 from popxl._host_data import aligned_zeros, is_aligned

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+from abele_kernels import backends
+from abele_kernels.backends import Traits
 from popxl import ops
-from popxl._compiler import backends
 from popxl._compiler.program import Program
-from popxl._compiler.traits import Traits, traits_of, with_harmless_maxima
+from popxl._compiler.traits import traits_of, with_harmless_maxima
 from tests.harness import load, store
 
 

@@ -1,4 +1,4 @@
-"""What differs between the kinds of device that XLA compiles for."""
+"""One record for each kind of device: its kernels, its options for XLA, and how it holds arrays."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from popxl._compiler.traits import Traits
+from abele_kernels._selection import PLAIN_JAX, cpu_kernel, uses_pallas
 
 Options = dict[str, Any]
 
@@ -14,18 +14,30 @@ Options = dict[str, Any]
 _EVERYWHERE: Options = {"xla_allow_excess_precision": False}
 
 
+@dataclass
+class Traits:
+    """What a program holds, at any depth of calls, that decides XLA's options for it."""
+
+    has_control_flow: bool = False
+    has_barrier: bool = False
+    # A maximum or minimum of floats, whose result shows it if a NaN is dropped.
+    has_float_extremum: bool = False
+
+
 @dataclass(frozen=True)
 class Backend:
     """One kind of device.
 
     Attributes:
-        platform: Its name in `jax.lax.platform_dependent`, by which `abele_kernels` chooses a kernel.
+        platform: Its name in `jax.lax.platform_dependent`.
+        kernel: Names the implementation that its kernels take.
         options: The settings that XLA needs to keep the meaning of a program, and its use of memory.
         uses_host_memory: Its arrays are in the host's memory, so the two can share them.
         fuses_reads_into_updates: XLA may make an in-place update read what it has just overwritten.
     """
 
     platform: str
+    kernel: Callable[[], str] = lambda: PLAIN_JAX
     options: Callable[[Traits], Options] = lambda traits: dict(_EVERYWHERE)
     uses_host_memory: bool = False
     fuses_reads_into_updates: bool = False
@@ -46,13 +58,17 @@ def _cpu_options(traits: Traits) -> Options:
     return options
 
 
+def _gpu_kernel() -> str:
+    return "gpu" if uses_pallas(cpu_kernel()) else PLAIN_JAX
+
+
 def _gpu_options(traits: Traits) -> Options:
     # Atomic additions, and the choice of algorithms by timing them, would make results vary between runs.
     return _EVERYWHERE | {"xla_gpu_deterministic_ops": True}
 
 
-CPU = Backend("cpu", _cpu_options, uses_host_memory=True, fuses_reads_into_updates=True)
-GPU = Backend("cuda", _gpu_options)
+CPU = Backend("cpu", cpu_kernel, _cpu_options, uses_host_memory=True, fuses_reads_into_updates=True)
+GPU = Backend("cuda", _gpu_kernel, _gpu_options)
 _BY_PLATFORM = {"cpu": CPU, "gpu": GPU, "cuda": GPU}
 
 
@@ -61,3 +77,8 @@ def current_backend() -> Backend:
     device = jax.default_device.value or jax.default_backend()
     platform = device if isinstance(device, str) else device.platform
     return _BY_PLATFORM.get(platform) or Backend(platform)
+
+
+def kernel_name() -> str:
+    """The path that a program traced now takes on JAX's default device."""
+    return current_backend().kernel()
