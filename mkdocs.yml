@@ -10,6 +10,7 @@ nav:
   - training.md
   - checkpoints.md
   - models.md
+  - generation.md
   - finetuning.md
   - scaling.md
   - debugging.md

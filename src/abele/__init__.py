@@ -9,8 +9,11 @@ if TYPE_CHECKING:
     from abele.errors import AbeleError
     from abele.evaluation import Evaluation
     from abele.finetuning.training import FinetuningReport, finetune
+    from abele.generation.results import Generation
+    from abele.generation.settings import Settings
+    from abele.generation.stream import Stream
     from abele.loading import load
-    from abele.model import Generation, Model
+    from abele.model import Model
     from abele.quantization.quantizing import LayerReport, QuantizationReport, quantize
     from abele.viewer.report import Report, inspect
 else:
@@ -25,6 +28,8 @@ __all__ = [
     "Model",
     "QuantizationReport",
     "Report",
+    "Settings",
+    "Stream",
     "finetune",
     "inspect",
     "load",

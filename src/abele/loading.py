@@ -1,6 +1,7 @@
 """From the name of a model to the model, by way of the cache."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from abele.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint
 from abele.checkpoints.names import DEFAULT_MODEL, at_revision, local_path, split_revision
 from abele.checkpoints.opening import open_checkpoint, open_float
 from abele.errors import AbeleError
+from abele.generation.generator import USUAL_BATCH, Serving, Variant
 from abele.model import Model
 from abele.network.network import Network
 from abele.quantization import default
@@ -33,6 +35,10 @@ def load(
     quantize: bool = True,
     int8_activations: bool = False,
     replicas: int = 1,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    kv_cache_bytes: int | None = None,
+    max_batch: int = USUAL_BATCH,
     progress: Progress = silent,
 ) -> Model:
     """Open a language model from a folder or from the Hugging Face hub.
@@ -45,6 +51,10 @@ def load(
         quantize: Run float weights in 4 bits. The result is cached, so that later loads only map it.
         int8_activations: Round the inputs of quantised layers to 8 bits, which is faster.
         replicas: How many parts generation cuts each layer into, over all devices and instances.
+        adapters: The folders of adapters that a request can choose by name, in place of `adapter`.
+        draft: A smaller model with the same tokenizer, which guesses tokens for speculative decoding.
+        kv_cache_bytes: The most memory for keys and values. Requests wait while it is full.
+        max_batch: The most requests that run together.
         progress: Called with the name of a long stage, and the fraction of it done or None.
 
     Raises:
@@ -52,14 +62,25 @@ def load(
     """
     check_replicas(replicas)
     name, folder = resolve(model, adapter, revision)
-    checkpoint = open_quantised(name, progress) if quantize else open_float(name, progress, bits=32)
-    network = Network(checkpoint.architecture, checkpoint.weights, None, int8_activations, replicas)
-    if folder:
-        network, checkpoint = (
-            network.with_adapter(folder.adapter_for(checkpoint)),
-            adapted(checkpoint, folder),
-        )
-    return Model(network, checkpoint, progress)
+
+    def opened(name: str) -> Variant:
+        files = open_quantised(name, progress) if quantize else open_float(name, progress, bits=32)
+        return Variant(Network(files.architecture, files.weights, None, int8_activations, replicas), files)
+
+    def with_adapter(folder: AdapterFolder) -> Variant:
+        network = base.network.with_adapter(folder.adapter_for(base.checkpoint))
+        return Variant(network, adapted(base.checkpoint, folder))
+
+    serving = Serving(kv_cache_bytes=kv_cache_bytes, max_batch=max_batch)
+    folders = {key: AdapterFolder(Path(os.path.expanduser(path))) for key, path in (adapters or {}).items()}
+    base = opened(name)
+    serving = replace(
+        serving,
+        adapters={key: with_adapter(folder) for key, folder in folders.items()},
+        draft=None if draft is None else opened(os.fspath(draft)),
+    )
+    main = with_adapter(folder) if folder else base
+    return Model(main.network, main.checkpoint, progress, serving)
 
 
 def resolve(

@@ -1,117 +1,148 @@
 """A loaded language model."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+import operator
+import queue
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
-from abele._instances import from_first
 from abele._memory import refusing_too_large
 from abele._progress import Progress
 from abele.checkpoints.checkpoint import Checkpoint
 from abele.errors import AbeleError
 from abele.evaluation import Evaluation, WindowPass, evaluate
-from abele.generation.decoder import Decoder
-from abele.generation.sampling import Sampler
+from abele.generation.generator import Generator, Serving, Variant
+from abele.generation.request import Request
+from abele.generation.results import Event, Generation, Load
+from abele.generation.settings import Settings
+from abele.generation.stream import Stream
+from abele.generation.worker import refuse_after_fork
 from abele.network.network import Network
-from abele.text.tokenizer import Message
-from abele_kernels import kernel_name
-from popxl.extend import require_memory
+from abele.text.messages import Message
+from abele.text.tokenizer import Tokenizer
 
-# Each capacity is a program to compile, so they are powers of two from here.
-_SMALLEST_CAPACITY = 2048
-
-
-@dataclass(frozen=True)
-class Generation:
-    """A model's reply.
-
-    Attributes:
-        text: The reply, without the token that ended it.
-        tokens: How many tokens were generated, with that one.
-        prompt_tokens: How many the prompt had, with the chat template's.
-        finish_reason: "stop" if the model ended the reply, or "length" if a limit did.
-        tokens_per_second: The speed of decoding alone.
-        prompt_tokens_per_second: The speed of reading the part of the prompt that was not cached.
-        kernel: The instruction set or device that multiplied by the quantised weights.
-    """
-
-    text: str
-    tokens: int
-    prompt_tokens: int
-    finish_reason: str
-    tokens_per_second: float
-    prompt_tokens_per_second: float
-    kernel: str
+Prompt: TypeAlias = str | Sequence[Message]
 
 
 class Model:
-    """What `abele.load` returns. It compiles on first use, and serves one thread at a time."""
+    """What `abele.load` returns. It compiles on first use, and several threads can share it."""
 
-    def __init__(self, network: Network, checkpoint: Checkpoint, progress: Progress) -> None:
-        self._network, self._tokenizer, self._progress = network, checkpoint.tokenizer, progress
-        self._decoder: Decoder | None = None
+    def __init__(
+        self, network: Network, checkpoint: Checkpoint, progress: Progress, serving: Serving | None = None
+    ) -> None:
+        self._network, self._progress = network, progress
+        self._base, self._serving = Variant(network, checkpoint), serving or Serving()
         self._window_pass = WindowPass(network, progress)
+        self._lock = threading.Lock()
+        self._started: Generator | None = None
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its reply can have together."""
         return self._network.architecture.context
 
-    @refusing_too_large()
+    @property
+    def vocabulary(self) -> int:
+        """How many logits it gives for each token."""
+        return self._network.architecture.vocabulary
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Its tokenizer and chat template."""
+        return self.tokenizer_of(None)
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        """The adapters that a request can choose."""
+        return tuple(self._serving.adapters)
+
+    def tokenizer_of(self, adapter: str | None) -> Tokenizer:
+        """The tokenizer and chat template that go with one of those."""
+        return self._variant(adapter).checkpoint.tokenizer
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompt: Prompt,
+        *,
+        on_text: Callable[[str], object] | None = None,
+        adapter: str | None = None,
+        **settings: Any,
+    ) -> Generation: ...
+
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, adapter: str | None = None, **settings: Any
+    ) -> list[Generation]: ...
+
     def generate(
         self,
-        prompt: str | Sequence[Message],
+        prompt: Prompt | Sequence[Prompt],
         *,
-        max_tokens: int = 256,
-        temperature: float = 0.7,
-        top_p: float = 1.0,
-        seed: int | None = None,
         on_text: Callable[[str], object] | None = None,
-    ) -> Generation:
+        adapter: str | None = None,
+        **settings: Any,
+    ) -> Generation | list[Generation]:
         """Reply to a user's text, or to a conversation of `{"role": ..., "content": ...}` messages.
 
-        A model that has no chat template continues the text. A `temperature` of 0 always takes the
-        likeliest token. `on_text` is given each piece of the reply as it is made.
+        A list of texts or of conversations gives a list of replies, which are made together. A model that has
+        no chat template continues the text. `on_text` is given each piece of the reply as it is made.
+        `settings` are those of `abele.Settings`, and `adapter` is one of `adapter_names`.
         """
-        sample = Sampler(temperature, top_p, seed)
-        if max_tokens < 1:
-            raise AbeleError(f"At least one token must be generated, not {max_tokens}.")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        tokens = self._checked(self._tokenizer.encode_chat(messages, context=self.context), "prompt", room=1)
-        max_tokens = min(max_tokens, self.context - len(tokens))
-        decoder = self._decoder_for(len(tokens) + max_tokens)
-        stops, text_of = self._tokenizer.stop_tokens, self._tokenizer.stream(tokens).push
-
-        unread = tokens[decoder.restart(tokens) :]
-        started = time.perf_counter()
-        logits = decoder.append(unread)
-        prompt_read = time.perf_counter()
-        reply: list[int] = []
-        shown = ""
-        for token in self._drawn(decoder, logits, sample, max_tokens):
-            if token not in stops:
-                reply.append(token)
-                if on_text and (piece := text_of(token)):
-                    shown += piece
-                    on_text(piece)
-        finished = time.perf_counter()
-
-        text = self._tokenizer.decode(reply, tokens)
-        if on_text and text[len(shown) :]:
-            on_text(text[len(shown) :])
-        generated = len(decoder.tokens) - len(tokens)
-        return Generation(
-            text,
-            generated,
-            len(tokens),
-            "stop" if token in stops else "length",
-            generated / (finished - prompt_read),
-            len(unread) / (prompt_read - started),
-            kernel_name() if self._network.is_quantised else "xla",
+        is_list = (
+            isinstance(prompt, list | tuple)
+            and prompt
+            and all(isinstance(p, str | list | tuple) for p in prompt)
         )
+        if is_list and on_text:
+            raise AbeleError("on_text takes the reply to one prompt. For several, call stream for each.")
+        streams = self._streams(prompt if is_list else [prompt], adapter, settings)
+        try:
+            for text in streams[0] if on_text else ():
+                on_text(text)
+            replies = [stream.result() for stream in streams]
+        finally:
+            for stream in streams:
+                stream.close()
+        return replies if is_list else replies[0]
+
+    def stream(self, prompt: Prompt, *, adapter: str | None = None, **settings: Any) -> Stream:
+        """As `generate`, but an iterator over the pieces of the text, whose `result()` is the whole reply."""
+        return self._streams([prompt], adapter, settings)[0]
+
+    @refusing_too_large()
+    def submit(
+        self,
+        prompt: Iterable[int],
+        settings: Settings,
+        on_event: Callable[[Event], object],
+        *,
+        shown: Collection[int] = (),
+        adapter: str | None = None,
+    ) -> Request:
+        """Start to continue these tokens, without waiting. The result can be `cancel`led.
+
+        `on_event` is called in the thread that generates, so it must return at once. It is given the prompt's
+        scores if they were asked for, then pieces of the reply, and last a `Generation` or an exception.
+        Of the special tokens, the text has only those that are `shown`.
+        """
+        tokens = self._checked(prompt, "prompt", room=int(settings.max_tokens != 0))
+        request = self._generator.request(self._variant(adapter), tokens, settings, on_event, shown)
+        self._generator.start([request])
+        return request
+
+    @refusing_too_large()
+    def warm_up(self) -> None:
+        """Compile every program now, and check the model's own settings, so that no request has to."""
+        for variant in self._base, *self._serving.adapters.values():
+            _ = variant.defaults
+        self._generator.warm_up()
+
+    def load(self) -> Load:
+        """How busy it is."""
+        return self._generator.load()
 
     @refusing_too_large()
     def evaluate(self, text: str, *, context: int | None = None, windows: int | None = None) -> Evaluation:
@@ -119,7 +150,8 @@ class Model:
 
         No special tokens are added. By default a window has 512 tokens, or the model's context if less.
         """
-        return evaluate(self._window_pass, self._tokenizer, text, context, windows, self._progress)
+        refuse_after_fork()
+        return evaluate(self._window_pass, self.tokenizer, text, context, windows, self._progress)
 
     @refusing_too_large()
     def logits(self, tokens: Iterable[int], *, cache: bool = False) -> np.ndarray:
@@ -127,25 +159,58 @@ class Model:
 
         They come from one pass, which is compiled for this length, or with `cache` from a step for each.
         """
-        tokens = self._checked([int(token) for token in tokens], "input", room=0)
-        if cache:
-            decoder = self._decoder_for(len(tokens))
-            decoder.restart(tokens[:1])
-            return np.stack([decoder.append([token]) for token in tokens])
-        return self._window_pass(tokens)
+        refuse_after_fork()
+        tokens = self._checked(tokens, "input", room=0)
+        if not cache:
+            return self._window_pass(tokens)
+        rows: list[np.ndarray] = []
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        request = self._generator.request(
+            self._base, tokens, Settings(max_tokens=0), events.put, (), rows.append
+        )
+        with Stream(request, events) as stream:
+            self._generator.start([request])
+            stream.result()
+        return np.stack(rows)
 
-    def _drawn(self, decoder: Decoder, logits: np.ndarray, sample: Sampler, most: int) -> Iterator[int]:
-        """The tokens that follow. The last is cached too, for the next turn of a conversation."""
-        end = len(decoder.tokens) + most
-        while (known := len(decoder.tokens)) < end:
-            # Instances that share the model must take the same token.
-            draw = partial(sample, logits)
-            logits = decoder.append([from_first(draw) if self._network.replicas > 1 else draw()])
-            yield from decoder.tokens[known:]
-            if decoder.tokens[-1] in self._tokenizer.stop_tokens:
-                return
+    @property
+    def _generator(self) -> Generator:
+        refuse_after_fork()
+        with self._lock:
+            self._started = self._started or Generator(self._base, self._serving, self._progress)
+            return self._started
 
-    def _checked(self, tokens: list[int], role: str, room: int) -> list[int]:
+    @refusing_too_large()
+    def _streams(self, prompts: Iterable[Any], adapter: str | None, given: dict[str, Any]) -> list[Stream]:
+        """None starts unless all are sound."""
+        settings, variant, requests, streams = Settings(**given), self._variant(adapter), [], []
+        if settings.max_tokens == 0 and settings.prompt_logprobs is None:
+            raise AbeleError("At least one token must be generated, not 0.")
+        for prompt in prompts:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            tokens = variant.checkpoint.tokenizer.encode_chat(messages, context=self.context)
+            events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+            requests.append(
+                self._generator.request(
+                    variant, self._checked(tokens, "prompt", room=1), settings, events.put
+                )
+            )
+            streams.append(Stream(requests[-1], events))
+        self._generator.start(requests)
+        return streams
+
+    def _variant(self, adapter: str | None) -> Variant:
+        if adapter is not None and adapter not in self._serving.adapters:
+            raise AbeleError(
+                f"There is no adapter {adapter!r}. Those that were loaded are {list(self.adapter_names)}."
+            )
+        return self._base if adapter is None else self._serving.adapters[adapter]
+
+    def _checked(self, given: Iterable[int], role: str, room: int) -> list[int]:
+        try:
+            tokens = [operator.index(token) for token in given]
+        except TypeError as error:
+            raise AbeleError(f"The {role} must be a list of token ids: {error}.") from error
         if not tokens:
             raise AbeleError(f"The {role} is empty.")
         if len(tokens) + room > self.context:
@@ -155,16 +220,3 @@ class Model:
             )
         self._network.architecture.check_tokens(tokens, role)
         return tokens
-
-    def _decoder_for(self, length: int) -> Decoder:
-        if self._decoder is None or self._decoder.capacity < length:
-            # Frees the old cache before the new one is made.
-            self._decoder = None
-            capacity = min(self.context, max(_SMALLEST_CAPACITY, 1 << (length - 1).bit_length()))
-            network, size = self._network, self._network.architecture
-            # A key and a value, of at least two bytes.
-            token_bytes = 4 * size.layers * network.kv_heads * size.head_width
-            require_memory(capacity * token_bytes, f"A cache for {capacity:,} tokens of prompt and reply")
-            self._progress("Compiling", None)
-            self._decoder = Decoder(network, capacity)
-        return self._decoder

@@ -29,6 +29,6 @@ def test_its_float_logits_match_transformers():
     )
 
     model = abele.load(quantize=False)
-    assert model._tokenizer.encode_chat(messages) == tokens
+    assert model.tokenizer.encode_chat(messages) == tokens
     np.testing.assert_allclose(model.logits(tokens), expected, atol=1e-3)
     np.testing.assert_allclose(model.logits(tokens, cache=True), expected, atol=1e-3)

@@ -27,7 +27,7 @@ CHAT = [{"role": "user", "content": "Héllo\n第二行"}]
 
 def behaviour(model):
     """All that the model's results depend on, which is quicker to compare than to compile."""
-    network, tokenizer = model._network, model._tokenizer
+    network, tokenizer = model._network, model.tokenizer
     arrays = {name: network.array(name).tobytes() for name in network.arrays()}
     return arrays, network.architecture.epsilon, tokenizer.encode_chat(CHAT), tokenizer.stop_tokens
 
@@ -146,7 +146,7 @@ def test_a_cached_model_without_checksums_is_kept(folder, cache):
 
 def test_a_quantised_model_may_be_edited_but_not_lose_a_part(quantised):
     (quantised / "chat_template.jinja").write_text("ab")
-    assert len(abele.load(quantised)._tokenizer.encode_chat(CHAT)) == 2
+    assert len(abele.load(quantised).tokenizer.encode_chat(CHAT)) == 2
     edit_json(quantised / "config.json", num_hidden_layers=1)
     with pytest.raises(abele.AbeleError, match=r"has layers\.1\..* does not use"):
         abele.load(quantised)

@@ -13,6 +13,7 @@ from abele.errors import AbeleError
 # A verb is the function of that name in the module of that name, which is imported only when it is used.
 _VERBS = {
     "generate": "Reply to a prompt with a language model.",
+    "chat": "Hold a conversation with a language model.",
     "quantize": "Quantise a model with care, into a folder.",
     "evaluate": "Report a model's perplexity on a text, and its size.",
     "finetune": "Train a low-rank adapter over a model's frozen weights.",

@@ -1,108 +1,62 @@
 """`abele generate`."""
 
+import os
+import select
+import stat
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
-import abele
 from abele._files import read_standard_input
-from abele._instances import from_first, is_first, replicas_for_command
-from abele.cli import _common
-from abele.cli._common import ProgressDisplay, checked_kernel, print_json
-from abele.generation.sampling import Sampler
-from abele.text.tokenizer import Message
+from abele._instances import from_first
+from abele.cli._common import ProgressDisplay
+from abele.cli._generating import Options, Speaker, taking_options
+from abele.cli.chat import converse
+from abele.errors import AbeleError
+
+_SECONDS_BEFORE_A_HINT = 3
 
 
+@taking_options
 def generate(
     prompt: Annotated[str | None, Argument(help="What to say to the model.", show_default=False)] = None,
-    model: _common.Model = None,
-    revision: _common.Revision = None,
-    adapter: _common.Adapter = None,
-    max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that total this.")] = 1.0,
-    seed: Annotated[int | None, Option(help="Makes the reply repeatable.")] = None,
-    quantize: _common.Quantize = True,
-    int8_activations: _common.Int8Activations = True,
-    replicas: Annotated[int | None, Option(help="Parts to cut each layer into.", show_default="1")] = None,
-    as_json: _common.Json = False,
+    **options: Any,
 ) -> None:
     """Reply to PROMPT with a language model, which is quantised to 4 bits on first use.
 
-    With no PROMPT, reply to what is piped in, or chat in a terminal.
+    Text that is piped in follows PROMPT, or stands for it. With neither, chat in the terminal.
     """
-    # Bad settings are refused before a download starts.
-    checked_kernel()
-    Sampler(temperature, top_p, seed)
-    replicas = replicas_for_command(replicas)
-    if prompt == "-" or (prompt is None and not from_first(sys.stdin.isatty)):
-        prompt = from_first(read_standard_input).rstrip("\n")
-    if prompt is not None and not prompt.strip():
-        raise abele.AbeleError("The prompt is empty.")
-
     with ProgressDisplay() as progress:
-        loaded = abele.load(
-            model,
-            revision=revision,
-            adapter=adapter,
-            quantize=quantize,
-            int8_activations=int8_activations,
-            replicas=replicas,
-            progress=progress,
-        )
-
-        def show(text: str) -> None:
+        speaker = Speaker(Options(**options), progress)
+        text = from_first(lambda: _whole_prompt(prompt))
+        if text is not None and not text.strip():
+            raise AbeleError("The prompt is empty.")
+        speaker.load()
+        if text is None:
             progress.clear()
-            if not as_json and is_first():
-                print(text, end="", flush=True)
-
-        def answer(messages: list[Message]) -> str:
-            reply = loaded.generate(
-                messages, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, on_text=show
-            )
-            progress.clear()
-            if is_first():
-                (print_json if as_json else _print_speed)(reply)
-            return reply.text
-
-        if prompt is None:
-            progress.clear()
-            _chat(answer)
+            converse(speaker)
         else:
-            answer([{"role": "user", "content": prompt}])
+            speaker.answer([*speaker.opening, {"role": "user", "content": text}])
 
 
-def _print_speed(reply: abele.Generation) -> None:
-    print(flush=True)
-    decoding = f"{reply.tokens} tokens at {reply.tokens_per_second:.1f} a second"
-    prompt = f"prompt of {reply.prompt_tokens} at {reply.prompt_tokens_per_second:.0f} a second"
-    print(f"[{decoding}; {prompt}; {reply.kernel}]", file=sys.stderr)
+def _whole_prompt(prompt: str | None) -> str | None:
+    if prompt is None and sys.stdin.isatty():
+        return None
+    if prompt is None or prompt == "-":
+        return read_standard_input().rstrip("\n")
+    piped = _piped_text().rstrip("\n")
+    return "\n\n".join(part for part in (prompt, piped) if part.strip())
 
 
-def _read_line() -> str:
+def _piped_text() -> str:
     try:
-        return input("> ").strip()
-    except EOFError:
-        return "/exit"
-
-
-def _chat(answer: Callable[[list[Message]], str]) -> None:
-    if is_first():
-        print(
-            "Type a message. /clear forgets the conversation, and /exit or Ctrl-D ends it.", file=sys.stderr
-        )
-    messages: list[Message] = []
-    while True:
-        line = from_first(_read_line)
-        if line == "/exit":
-            return
-        if line == "/clear":
-            messages = []
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
-            try:
-                messages = [*asked, {"role": "assistant", "content": answer(asked)}]
-            except abele.AbeleError as error:
-                print(f"abele: {error}", file=sys.stderr)
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (AttributeError, OSError, ValueError):
+        return ""
+    # A service may be started on a socket that is never written to.
+    if stat.S_ISCHR(mode) or (stat.S_ISSOCK(mode) and not select.select([sys.stdin], [], [], 0)[0]):
+        return ""
+    if not select.select([sys.stdin], [], [], _SECONDS_BEFORE_A_HINT)[0]:
+        print("Waiting for the piped text. If there is none, add < /dev/null.", file=sys.stderr, flush=True)
+    return read_standard_input()

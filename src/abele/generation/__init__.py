@@ -1,1 +1,1 @@
-"""Generating text: the KV cache, the programs that fill it, and the sampler."""
+"""Generating text: a paged KV cache, an engine that prefills and steps, and a scheduler over it."""
