@@ -35,7 +35,13 @@ add_library(abele_kernels MODULE
   csrc/conv/weight_gradient.cc
   csrc/dense/handler.cc
   csrc/dense/multiply.cc
+  csrc/dense/routed.cc
   csrc/matmul/handler.cc
+  csrc/matmul/routing.cc
+  csrc/matmul/packed/format.cc
+  csrc/matmul/packed/handler.cc
+  csrc/matmul/packed/multiply.cc
+  csrc/matmul/packed/pass.cc
   csrc/matmul/float32/multiply.cc
   csrc/matmul/rounded/multiply.cc)
 target_include_directories(abele_kernels SYSTEM PRIVATE "${JAXLIB_DIR}/include")
@@ -50,6 +56,7 @@ function(add_instruction_set name)
     csrc/conv/routines.cc
     csrc/dense/routines.cc
     csrc/matmul/float32/routines.cc
+    csrc/matmul/packed/routines.cc
     csrc/matmul/rounded/routines.cc)
   target_compile_definitions(routines_${name} PRIVATE ABELE_TARGET=${name} ABELE_TARGET_${name})
   target_compile_options(routines_${name} PRIVATE ${ARGN})

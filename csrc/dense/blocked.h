@@ -78,7 +78,7 @@ class Blocked {
   static void deal(const Matrix& matrix, Range depths, Range run, float* strips) {
     alignas(Floats) float row[kBlockColumns] = {};
     const int64_t count = divide_up(run.end - run.begin, kWidth);
-    const bool direct = !matrix.half_precision && count * kWidth == run.end - run.begin;
+    const bool direct = matrix.element == Element::kFloat32 && count * kWidth == run.end - run.begin;
     for (int64_t depth = depths.begin; depth < depths.end; ++depth, strips += kWidth) {
       const void* source = matrix.data + byte_offset(matrix, depth, run.begin);
       if (!direct) {

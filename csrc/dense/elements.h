@@ -7,7 +7,7 @@
 namespace abele::dense {
 namespace {
 
-ABELE_INLINE int64_t element_bytes(const Matrix& matrix) { return matrix.half_precision ? 2 : 4; }
+enum class Bfloat16 : uint16_t {};
 
 ABELE_INLINE int64_t byte_offset(const Matrix& matrix, int64_t stored_row, int64_t first) {
   return (stored_row * matrix.stride + first) * element_bytes(matrix);
@@ -23,6 +23,11 @@ ABELE_INLINE typename V::Floats read(const uint16_t* source) {
   return V::load_halves(source);
 }
 
+template <class V>
+ABELE_INLINE typename V::Floats read(const Bfloat16* source) {
+  return V::load_bfloat16s(reinterpret_cast<const uint16_t*>(source));
+}
+
 // Fewer elements than a vector holds, and then zeros.
 template <class V, class Element>
 __attribute__((noinline)) typename V::Floats read_edge(const Element* source, int64_t count) {
@@ -34,7 +39,9 @@ __attribute__((noinline)) typename V::Floats read_edge(const Element* source, in
 // Calls `body` with the matrix's data, as a pointer to its own type.
 template <class Body>
 ABELE_INLINE void with_elements(const Matrix& matrix, const Body& body) {
-  if (matrix.half_precision) {
+  if (matrix.element == Element::kBfloat16) {
+    body(reinterpret_cast<const Bfloat16*>(matrix.data));
+  } else if (matrix.element == Element::kFloat16) {
     body(reinterpret_cast<const uint16_t*>(matrix.data));
   } else {
     body(reinterpret_cast<const float*>(matrix.data));

@@ -50,8 +50,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer left, ffi::AnyBuffer righ
   prefer_huge_pages(y->untyped_data(), y->size_bytes());
   const auto compute = [&](int64_t index, int64_t rows, const Workers& workers) {
     const auto matrix = [&](const ffi::AnyBuffer& buffer, bool transposed) -> Matrix {
-      return {batch.slice<char>(buffer, index), batch.size(buffer, 1), buffer.element_type() == ffi::F16,
-              transposed};
+      return {batch.slice<char>(buffer, index), batch.size(buffer, 1),
+              buffer.element_type() == ffi::F16 ? Element::kFloat16 : Element::kFloat32, transposed};
     };
     multiply({matrix(left, left_transposed), matrix(right, right_transposed), batch.slice<float>(*y, index),
               rows, depth, columns},

@@ -98,7 +98,8 @@ void multiply_blocked(const Problem& problem, const Routines& routines, const Wo
 }  // namespace
 
 void multiply(const Problem& problem, const Routines& routines, const Workers& workers) {
-  const bool streams = problem.rows <= kFewRows && !problem.left.half_precision && !problem.left.transposed;
+  const bool streams =
+      problem.rows <= kFewRows && problem.left.element == Element::kFloat32 && !problem.left.transposed;
   (streams ? multiply_streamed : multiply_blocked)(problem, routines, workers);
 }
 

@@ -6,12 +6,18 @@
 
 namespace abele::dense {
 
+enum class Element { kFloat32, kFloat16, kBfloat16 };
+
 struct Matrix {
   const char* data;
   int64_t stride;  // Elements between stored rows.
-  bool half_precision;
+  Element element;
   bool transposed;  // Whether the stored rows are the matrix's columns.
 };
+
+static constexpr int64_t element_bytes(const Matrix& matrix) {
+  return matrix.element == Element::kFloat32 ? 4 : 2;
+}
 
 // y (rows, columns) = left (rows, depth) @ right (depth, columns)
 struct Problem {

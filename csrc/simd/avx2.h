@@ -30,6 +30,20 @@ struct Avx2 {
     return _mm256_cvtph_ps(load<__m128i>(source));
   }
 
+  static ABELE_INLINE Floats load_bfloat16s(const uint16_t* source) {
+    return Floats(Bits(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16);
+  }
+
+  static ABELE_INLINE Bits load_repeated(const void* source) {
+    return Bits(_mm256_broadcastsi128_si256(load<__m128i>(source)));
+  }
+
+  static ABELE_INLINE Bits look_up(Bits table, Bits indices) {
+    return Bits(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+  }
+
+  static ABELE_INLINE void keep(Ints& ints) { asm("" : "+x"(ints)); }
+
   static ABELE_INLINE Floats load_codes(const uint16_t* source) {
     const Bits words = Bits(_mm256_set1_epi32(load<int32_t>(source)));
     return to_floats<Avx2>((words >> Bits{12, 8, 4, 0, 28, 24, 20, 16}) & 15);

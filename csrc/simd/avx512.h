@@ -33,6 +33,20 @@ struct Avx512 {
     return _mm512_cvtph_ps(load<__m256i>(source));
   }
 
+  static ABELE_INLINE Floats load_bfloat16s(const uint16_t* source) {
+    return Floats(Bits(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16);
+  }
+
+  static ABELE_INLINE Bits load_repeated(const void* source) {
+    return Bits(_mm512_broadcast_i32x4(load<__m128i>(source)));
+  }
+
+  static ABELE_INLINE Bits look_up(Bits table, Bits indices) {
+    return Bits(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+  }
+
+  static ABELE_INLINE void keep(Ints&) {}
+
   static ABELE_INLINE Floats load_codes(const uint16_t* source) {
     const Bits words = Bits(
         _mm512_mask_set1_epi32(_mm512_set1_epi32(load<int32_t>(source)), 0xFF00, load<int32_t>(source + 2)));

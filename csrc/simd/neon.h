@@ -19,6 +19,14 @@ struct Neon : Portable {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
   }
 
+  static ABELE_INLINE Floats load_bfloat16s(const uint16_t* source) {
+    return Floats(vshll_n_u16(vld1_u16(source), 16));
+  }
+
+  static ABELE_INLINE Bits look_up(Bits table, Bits indices) {
+    return Bits(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+  }
+
   static ABELE_INLINE Floats pick(const float* table, Ints index) {
     return Floats(vqtbl1q_u8(load<uint8x16_t>(table), uint8x16_t(index * 0x04040404 + 0x03020100)));
   }

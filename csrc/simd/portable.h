@@ -40,6 +40,23 @@ struct Portable {
     return Floats(((half & 0x8000) << 16) | (is_subnormal & subnormal) | (~is_subnormal & normal));
   }
 
+  static ABELE_INLINE Floats load_bfloat16s(const uint16_t* source) {
+    return Floats(Bits{source[0], source[1], source[2], source[3]} << 16);
+  }
+
+  static ABELE_INLINE Bits load_repeated(const void* source) { return load<Bits>(source); }
+
+  // Out of line, since it is long, and slow either way.
+  static __attribute__((noinline, const)) Bits look_up(Bits table, Bits indices) {
+    uint8_t entries[16], bytes[16];
+    store(entries, table);
+    store(bytes, indices);
+    for (uint8_t& byte : bytes) byte = entries[byte];
+    return load<Bits>(bytes);
+  }
+
+  static ABELE_INLINE void keep(Ints&) {}
+
   // SSE2 cannot shift each lane by its own amount.
   static ABELE_INLINE Floats load_codes(const uint16_t* source) {
     const Bits in_place = Bits{0xF000, 0x0F00, 0x00F0, 0x000F} & uint32_t{*source};

@@ -9,6 +9,10 @@
 //   multiply_add(a, b, c)        a * b + c
 //   load_first(source, count)    `count` lanes of Bits, then zeros; reads nothing past them
 //   load_halves(source)          kLanes float16 values, widened
+//   load_bfloat16s(source)       the same for bfloat16
+//   load_repeated(source)        16 bytes, in every 16 bytes of Bits
+//   look_up(table, indices)      for each byte, which is below 16, that byte of a repeated table
+//   keep(ints)                   stops the compiler from regrouping the sum that made them
 //   load_codes(source)           kLanes consecutive 4-bit codes, as floats
 //   pick(table, index)           table[index] in each lane, for indices below max(4, kLanes / 2);
 //                                may read kLanes entries
@@ -21,7 +25,8 @@
 //   round(floats)                the nearest Ints, ties to even
 //   pack_bytes(a, b, c, d)       four values within +-127 as the bytes of each lane
 //   Sums                         sums of products of bytes, which wrap: 32 bits a lane, or two of 16
-//   add_products(sums, codes, x) adds the four products in each lane, of bytes 0 to 15 by signed bytes
+//   add_products(sums, codes, x) adds the four products in each lane, of unsigned by signed bytes.
+//                                Only AVX-512 takes unsigned bytes above 127
 //   widen(sums)                  each lane's total
 //   signed_products(a, b)        each lane's sum of four products of signed bytes, with b within +-127
 //

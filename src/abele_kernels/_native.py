@@ -9,6 +9,9 @@ import jax
 # Compiled programs refer to a handler by this name, so a change to its arguments needs a new one.
 INT4_MATMUL = "abele_int4_matmul_v1"
 INT8_MATMUL = "abele_int8_matmul_v1"
+PACKED_MATMUL = "abele_packed_matmul_v1"
+PACKED_ROWS = "abele_packed_rows_v1"
+ROUTED_MATMUL = "abele_routed_matmul_v1"
 CACHED_ATTENTION = "abele_cached_attention_v2"
 STORE_IN_CACHE = "abele_store_in_cache_v2"
 SAMPLE_TOKENS = "abele_sample_tokens_v1"
@@ -22,6 +25,9 @@ _library.abele_supported_isa.restype = ctypes.c_char_p
 for _name in (
     INT4_MATMUL,
     INT8_MATMUL,
+    PACKED_MATMUL,
+    PACKED_ROWS,
+    ROUTED_MATMUL,
     CACHED_ATTENTION,
     STORE_IN_CACHE,
     SAMPLE_TOKENS,

@@ -7,10 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from abele_kernels._packing import TILE_ROWS, Grid, check_packable, packed_shape, unpack_tiles
-from abele_kernels._products import Array, check_rows, matmul_in_blocks
-from abele_kernels._routing import by_expert, check_experts
-from abele_kernels._selection import cpu_kernel
+from abele_kernels import _native
+from abele_kernels._packing import (
+    OFFSET_KINDS,
+    SCALE_TYPES,
+    TILE_ROWS,
+    Grid,
+    check_packable,
+    packed_shape,
+    unpack_tiles,
+)
+from abele_kernels._products import Array, matmul_in_blocks
+from abele_kernels._routing import by_expert, check_routing
+from abele_kernels._selection import cpu_kernel, dispatch
 
 Shape = tuple[int, int]
 
@@ -53,12 +62,7 @@ def packed_matmul(
         count: The number of experts.
     """
     _check_weights(data, grid, shape)
-    if experts is not None:
-        check_experts(x, experts, count, shape[0])
-    elif count != 1:
-        raise ValueError(f"A matrix of {count} experts needs `experts`.")
-    one = (shape[0] // count, shape[1])
-    check_rows("packed_matmul", x, one[::-1] if transposed else one, f"W {shape}, transposed={transposed}")
+    check_routing("packed_matmul", x, shape, experts, count, transposed)
     return _matmul(
         *((x, data) if experts is None else (x, data, experts)),
         grid=grid,
@@ -80,6 +84,13 @@ def _check_weights(data: Array, grid: Grid, shape: Shape) -> None:
         )
 
 
+def _numbers(grid: Grid, shape: Shape) -> np.ndarray:
+    """What csrc/matmul/packed/format.h reads."""
+    kinds = OFFSET_KINDS.index(grid.offsets), SCALE_TYPES.index(grid.scale_type)
+    fields = grid.bits, grid.group_size, *kinds, grid.scale_bits, grid.block_size
+    return np.array([*shape, *fields, *(grid.table or ())], np.int64)
+
+
 def _decompress(tiles: jax.Array, grid: Grid, columns: int) -> jax.Array:
     return grid.values(unpack_tiles(grid, tiles, columns))
 
@@ -90,7 +101,7 @@ def _rows(indices: jax.Array, data: jax.Array, *, grid: Grid, shape: Shape, kern
         codes = unpack_tiles(grid, data[indices // TILE_ROWS], shape[1])
         return grid.values(codes.select_rows(jnp.arange(len(indices)) * TILE_ROWS + indices % TILE_ROWS))
 
-    return plain(indices, data)
+    return dispatch((indices, data), plain, _native.PACKED_ROWS, kernel, format=_numbers(grid, shape))
 
 
 @functools.partial(
@@ -125,4 +136,13 @@ def _matmul(
 
         return multiply(x, data, 0) if experts is None else by_expert(x, experts, count, multiply_expert)
 
-    return plain(*operands)
+    return dispatch(
+        operands,
+        plain,
+        _native.PACKED_MATMUL,
+        kernel,
+        format=_numbers(grid, shape),
+        count=np.int64(count),
+        transposed=transposed,
+        int8_activations=int8_activations,
+    )

@@ -1,5 +1,6 @@
-"""Products in which each row chooses one of several matrices, in plain JAX."""
+"""Products in which each row chooses one of several matrices."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -7,25 +8,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from abele_kernels._products import Array
+from abele_kernels import _native
+from abele_kernels._products import Array, check_rows
+from abele_kernels._selection import cpu_kernel, dispatch
 
 _MOST_ROWS_AT_ONCE = 256
 
 
-def check_experts(x: Array, experts: Array, count: int, rows: int) -> None:
-    """Refuses `experts` that do not choose, for each row of `x`, among `count` equal parts of `rows` rows."""
-    if experts.dtype != np.int32:
+def check_routing(
+    function: str, x: Array, shape: tuple[int, ...], experts: Array | None, count: int, transposed: bool
+) -> None:
+    """Refuses rows and `experts` that do not suit `count` matrices that together have this `shape`."""
+    if count < 1 or shape[0] % count:
+        raise ValueError(f"A matrix of {shape[0]} rows cannot hold {count} experts.")
+    one = (shape[0] // count, shape[1])
+    check_rows(function, x, one[::-1] if transposed else one, f"W {shape}, transposed={transposed}")
+    if experts is None:
+        if count > 1:
+            raise ValueError(f"A matrix of {count} experts needs `experts`.")
+    elif experts.dtype != np.int32:
         raise TypeError(f"experts must be int32, not {experts.dtype}.")
-    if experts.shape != x.shape[:1]:
+    elif experts.shape != x.shape[:1]:
         raise ValueError(f"experts must have the shape {x.shape[:1]}, not {experts.shape}.")
-    if count < 1 or rows % count:
-        raise ValueError(f"A matrix of {rows} rows cannot hold {count} experts.")
 
 
 def by_expert(
     x: jax.Array, experts: jax.Array, count: int, multiply: Callable[[jax.Array, jax.Array], jax.Array]
 ) -> jax.Array:
-    """Calls `multiply(rows, expert)` on batches of the rows that chose one expert. Other rows give zeros."""
+    """In plain JAX: `multiply(rows, expert)` on batches of one expert's rows. Other rows give zeros."""
     length = len(x)
     size = min(max(length // count, 1), _MOST_ROWS_AT_ONCE)
     chose = experts[None] == jnp.arange(count)[:, None]
@@ -49,21 +59,37 @@ def by_expert(
     return lax.fori_loop(1, ends[-1], add_batch, add_batch(0, None))
 
 
-def routed_matmul(x: Array, matrix: Array, experts: Array, *, count: int, transposed: bool) -> jax.Array:
+def routed_matmul(
+    x: Array, matrix: Array, experts: Array | None, *, count: int, transposed: bool
+) -> jax.Array:
     """`x[i] @ W[experts[i]].T` or `x[i] @ W[experts[i]]`, where `W` is `matrix` cut into `count` by rows.
 
     Args:
         x: float32 `(M, in)` if `transposed`, else `(M, out)`.
-        matrix: float32, float16 or bfloat16 `(count * out, in)`.
-        experts: int32 `(M,)`. A row whose expert does not exist gives zeros.
+        matrix: `(count * out, in)`: float32, float16, or the bits of bfloat16 as uint16.
+        experts: int32 `(M,)`, or None if there is one. A row whose expert does not exist gives zeros.
         count: The number of experts.
         transposed: Whether to multiply by the transposes.
     """
-    check_experts(x, experts, count, len(matrix))
-    height = len(matrix) // count
+    if matrix.dtype not in (np.float32, np.float16, np.uint16):
+        raise TypeError(f"The matrix must be float32, float16 or uint16, not {matrix.dtype}.")
+    if matrix.ndim != 2:
+        raise ValueError(f"The matrix must have 2 axes, but its shape is {matrix.shape}.")
+    check_routing("routed_matmul", x, matrix.shape, experts, count, transposed)
+    operands = (x, matrix) if experts is None else (x, matrix, experts)
+    return _matmul(*operands, count=count, transposed=bool(transposed), kernel=cpu_kernel())
 
-    def multiply(rows: jax.Array, expert: jax.Array) -> jax.Array:
-        chosen = lax.dynamic_slice_in_dim(matrix, expert * height, height).astype(jnp.float32)
-        return jnp.matmul(rows, chosen.T if transposed else chosen, precision="highest")
 
-    return by_expert(jnp.asarray(x), jnp.asarray(experts), count, multiply)
+@functools.partial(jax.jit, static_argnames=("count", "transposed", "kernel"), inline=True)
+def _matmul(*operands: jax.Array, count: int, transposed: bool, kernel: str) -> jax.Array:
+    def plain(x: jax.Array, matrix: jax.Array, experts: jax.Array | None = None) -> jax.Array:
+        def multiply(rows: jax.Array, expert: jax.Array | int) -> jax.Array:
+            own = lax.dynamic_slice_in_dim(matrix, expert * (len(matrix) // count), len(matrix) // count)
+            own = (own.view(jnp.bfloat16) if own.dtype == np.uint16 else own).astype(jnp.float32)
+            return jnp.matmul(rows, own.T if transposed else own, precision="highest")
+
+        return multiply(x, 0) if experts is None else by_expert(x, experts, count, multiply)
+
+    return dispatch(
+        operands, plain, _native.ROUTED_MATMUL, kernel, count=np.int64(count), transposed=transposed
+    )

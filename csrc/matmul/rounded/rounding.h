@@ -33,14 +33,14 @@ ABELE_INLINE void load_runs(const float* x, int64_t stride, int64_t runs, int64_
   }
 }
 
-// Each run becomes whole multiples of a step, 127 of which make its largest magnitude.
+// Each run becomes whole multiples of a step, `top` of which make its largest magnitude.
 template <class V>
 class Rounder {
   using Floats = typename V::Floats;
   using Ints = typename V::Ints;
 
  public:
-  ABELE_INLINE Rounder(const Floats* values, int64_t length) : values_(values) {
+  ABELE_INLINE Rounder(const Floats* values, int64_t length, float top = 127) : values_(values) {
     // Compared as integers, so that NaN wins. The floor of 2^-100 keeps the inverse finite.
     Ints largest = Ints(V::broadcast(0x1p-100f));
     for (int64_t i = 0; i < length; i += 4) {
@@ -48,8 +48,8 @@ class Rounder {
       largest =
           larger(largest, larger(larger(magnitude(0), magnitude(1)), larger(magnitude(2), magnitude(3))));
     }
-    step_ = Floats(largest) / 127;
-    inverse_ = 127 / Floats(largest);
+    step_ = Floats(largest) / top;
+    inverse_ = top / Floats(largest);
   }
 
   // Not finite for a run that is not.

@@ -13,7 +13,7 @@ import popxl
 from abele._tensor_file import ArraySpec
 from abele.weights.formats.base import Parts, Shape, zero_padded
 from abele.weights.formats.deferred import Arrays, KernelFormat, StoredMatrix
-from abele_kernels import dense_matmul, routed_matmul
+from abele_kernels import routed_matmul
 
 
 class _Floats(KernelFormat):
@@ -43,12 +43,10 @@ class _Floats(KernelFormat):
         return parts[0].view(self.dtype).astype(jnp.float32)
 
     def product(self, x: jax.Array, matrix: StoredMatrix) -> jax.Array:
-        weight = matrix.parts[0] if self.dtype == self.part_dtype else self.dense(matrix.parts, matrix.shape)
-        return dense_matmul(x, weight, left_transposed=False, right_transposed=matrix.transposed)
+        return routed_matmul(x, matrix.parts[0], None, count=1, transposed=matrix.transposed)
 
     def routed_product(self, x: jax.Array, matrix: StoredMatrix, experts: jax.Array, count: int) -> jax.Array:
-        weight = matrix.parts[0].view(self.dtype)
-        return routed_matmul(x, weight, experts, count=count, transposed=matrix.transposed)
+        return routed_matmul(x, matrix.parts[0], experts, count=count, transposed=matrix.transposed)
 
 
 @dataclass(frozen=True)
