@@ -4,17 +4,15 @@ import contextlib
 import json
 import logging
 import os
-import runpy
 import signal
 import sys
 import threading
 import time
-import traceback
-from pathlib import Path
 from typing import NoReturn
 
 import jax
 
+from abele._script import report_failure, run_script
 from abele.launcher.joining import SILENCE_SECONDS, join
 from popxl._launch import Launch
 from popxl._runtime import instances
@@ -22,42 +20,27 @@ from popxl._runtime import instances
 
 def main() -> None:
     """The arguments are the launcher's settings as JSON, and then the script with its own."""
-    settings, sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
+    settings, command = json.loads(sys.argv[1]), sys.argv[2:]
     threading.Thread(target=_end_with_launcher, args=[settings["lifeline"]], daemon=True).start()
     launch = Launch.current()
-    if launch.instances == 1:
-        _run_script(settings["is_module"])
-        return
+    is_alone = launch.instances == 1
     try:
-        join(launch, settings["coordinator"], settings["gpu"], settings["is_across_hosts"])
-        _run_script(settings["is_module"])
-        instances.meet("exit")
+        if not is_alone:
+            join(launch, settings["coordinator"], settings["gpu"], settings["is_across_hosts"])
+        status = run_script(command, settings["is_module"])
+        if not (is_alone or status):
+            instances.meet("exit")
     except KeyboardInterrupt:
-        _leave(128 + signal.SIGINT)
+        status = 128 + signal.SIGINT
     except BaseException as error:
         if _has_lost_a_peer(error):
             # The peer's launcher or JAX ends this process meanwhile, and they can name the peer.
             time.sleep(SILENCE_SECONDS + 10)
-        if not isinstance(error, SystemExit):
-            traceback.print_exc()
-        elif isinstance(error.code, int):
-            _leave(error.code)
-        else:
-            print(error.code, file=sys.stderr)
-        _leave(1)
-
-
-def _run_script(is_module: bool) -> None:
-    try:
-        if is_module:
-            sys.path.insert(0, os.getcwd())
-            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
-            runpy.run_path(sys.argv[0], run_name="__main__")
-    except SystemExit as end:
-        if end.code not in (None, 0):
-            raise
+        report_failure(error)
+        status = 1
+    if status and not is_alone:
+        _leave(status)
+    sys.exit(status)
 
 
 def _has_lost_a_peer(error: BaseException | None) -> bool:

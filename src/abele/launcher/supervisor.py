@@ -35,8 +35,10 @@ def supervise(job: Job, script: Sequence[str], is_module: bool) -> int:
         while instances.are_running() and not instances.failed() and not signals:
             instances.relay(_POLL_SECONDS)
         failed = instances.failed()
-        if failed or signals:
-            instances.stop(signals[0] if signals else signal.SIGTERM)
+        if signals:
+            instances.interrupt(signals)
+        elif failed:
+            instances.stop()
         instances.drain()
     finally:
         instances.kill()
@@ -104,9 +106,22 @@ class _Instances:
         self._errors.show_unfinished()
         return bool(ready)
 
-    def stop(self, number: int) -> None:
-        """Send a signal, and give the instances a little while to end."""
-        self._signal(number)
+    def stop(self) -> None:
+        """Ask the instances to end, and give them a little while."""
+        self._signal(signal.SIGTERM)
+        self._wait_briefly()
+
+    def interrupt(self, signals: list[int]) -> None:
+        """Pass a signal on. The first instance may then be saving its work, so only another one hurries it."""
+        self._signal(signals[0])
+        self._wait_briefly()
+        first = next(iter(self._processes.values()))
+        if first.poll() is None and len(signals) == 1:
+            print("abele: waiting for the script to end. Press Ctrl-C again to kill it.", file=sys.stderr)
+            while first.poll() is None and len(signals) == 1:
+                self.relay(_POLL_SECONDS)
+
+    def _wait_briefly(self) -> None:
         deadline = time.monotonic() + _GRACE_SECONDS
         while self.are_running() and time.monotonic() < deadline:
             self.relay(_POLL_SECONDS)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import popxl
+from abele._script import allow_shared_defaults
 from abele.errors import AbeleError
 from popxl.extend import ops_of
 
@@ -19,6 +20,7 @@ def program_of(script: Path, arguments: Sequence[str], session: int) -> popxl.Se
 
     A script that makes no Session runs to its end, and gives the last Ir that it put ops in.
     """
+    allow_shared_defaults()
     irs: list[popxl.Ir] = []
     sessions: list[popxl.SessionRequest] = []
 
