@@ -80,7 +80,9 @@ def allow_shared_defaults() -> None:
             return get_field(cls, name, *more)
         except ValueError:
             declared = getattr(cls, name, None)
-            field = declared if isinstance(declared, dataclasses.Field) else dataclasses.field(default=declared)
+            field = (
+                declared if isinstance(declared, dataclasses.Field) else dataclasses.field(default=declared)
+            )
             if isinstance(default := field.default, list | dict | set):
                 raise
         field.default = None

@@ -5,6 +5,7 @@ import inspect as _inspect
 from popxl import analysis, context, dtypes, errors, fp8_utils, ops, transforms, utils
 from popxl._compat import attributes as _attributes
 from popxl._compat import import_paths as _import_paths
+from popxl._compat import jax_log as _jax_log
 from popxl._observing import SessionRequest, observe_sessions
 from popxl.context import (
     gcg,
@@ -73,3 +74,4 @@ __all__ = [name for name, member in vars().items() if name[0] != "_" and not _in
 
 _attributes.install()
 _import_paths.install()
+_jax_log.install()

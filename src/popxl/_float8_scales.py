@@ -1,40 +1,49 @@
 """Choosing, on the host, the scale at which data loses least in a cast to float8."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from popxl import _float8, dtypes
 from popxl._host_data import as_array
 
-_BIASES = np.arange(-31, 32)
+min_scaling_bias = -31
+max_scaling_bias = 31
+_BIASES = np.arange(min_scaling_bias, max_scaling_bias + 1)
 
 
-def _finfo(dtype: dtypes.dtype) -> Any:
-    return ml_dtypes.finfo(_float8.ENCODINGS.get(dtype, dtype.as_numpy()))
+class FpDef(NamedTuple):
+    """A floating-point format. With `has_nans`, the top exponent is kept for NaN and infinity."""
+
+    num_exp_bits: int
+    num_mantissa_bits: int
+    fix_exponent_bias: int
+    include_denorm: bool
+    has_nans: bool
 
 
-def _exponents(x: Any) -> np.ndarray:
-    return np.frexp(x)[1] - 1
+ieee_fp32_no_denorms = FpDef(8, 23, 127, False, True)
+ieee_fp16_denorms = FpDef(5, 10, 15, True, True)
+float8_143_def = FpDef(4, 3, 8, True, False)
+float8_152_def = FpDef(5, 2, 16, True, False)
 
 
-def find_exponential_range(fp_def: dtypes.dtype) -> tuple[int, int]:
-    """`floor(log2(x))` of the least and of the greatest positive value of a floating-point dtype."""
-    info = _finfo(fp_def)
-    return int(_exponents(float(info.smallest_subnormal))), int(_exponents(float(info.max)))
+def find_exponential_range(fp_def: FpDef) -> tuple[int, int]:
+    """`floor(log2(x))` of the least and of the greatest positive value of a format."""
+    least = 1 - fp_def.fix_exponent_bias - (fp_def.num_mantissa_bits if fp_def.include_denorm else 0)
+    return least, 2**fp_def.num_exp_bits - 1 - fp_def.has_nans - fp_def.fix_exponent_bias
 
 
-def log_histogram(src: np.ndarray, ftype: dtypes.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The fraction of `src` at each value of `floor(log2(|x|))` that `ftype` has, and those values.
+def log_histogram(src: np.ndarray, ftype: FpDef) -> tuple[np.ndarray, np.ndarray]:
+    """The counts of the finite magnitudes of `src` between the powers of two of `ftype`, and those powers.
 
-    Both are vectors. Zeros, infinities and NaN fall in no bin.
+    There is one more count than there are powers. The first is of all below the least, zeros too.
     """
     least, greatest = find_exponential_range(ftype)
-    exponents = _exponents(src[np.isfinite(src) & (src != 0)])
-    counts = np.bincount(exponents - least, minlength=greatest - least + 1)
-    return counts / max(src.size, 1), np.arange(least, greatest + 1)
+    values = np.asarray(src)[np.isfinite(src)]
+    bins = np.where(values == 0, 0, np.frexp(values)[1].clip(least, greatest + 1) - least)
+    return np.bincount(bins, minlength=greatest - least + 2), 2.0 ** np.arange(least, greatest + 1)
 
 
 @dataclass
@@ -42,15 +51,15 @@ class CandidateConfig:
     """A conversion whose cost is to be estimated.
 
     Attributes:
-        format: A name for it.
-        src_ftype, dest_ftype: The popxl dtypes that it converts from and to.
-        src_type: The NumPy type of the data.
+        format: The float8 dtype that it converts to.
+        src_ftype, dest_ftype: The formats that it converts from and to.
+        src_type: The type of the data.
     """
 
-    format: str
-    src_ftype: dtypes.dtype
-    dest_ftype: dtypes.dtype
-    src_type: np.dtype
+    format: Any
+    src_ftype: FpDef
+    dest_ftype: FpDef
+    src_type: Any
 
 
 def calculate_metric_mse(
@@ -58,31 +67,32 @@ def calculate_metric_mse(
     limits: np.ndarray,
     src_bias_starting_indices: np.ndarray,
     candidate: CandidateConfig,
-) -> np.ndarray:
-    """The estimated squared error for each bin of a `log_histogram` at which the target's range might start.
+) -> tuple[float, int]:
+    """The least estimated squared error for a `log_histogram`, and the middle of the biases that have it.
 
-    Values within that range lose their last mantissa bits, and the others are lost whole.
+    `src_bias_starting_indices` says, for each bias from `min_scaling_bias` up, at which of `limits` the
+    target's range starts. Values within that range lose their last mantissa bits, and others are lost whole.
     """
     least, greatest = find_exponential_range(candidate.dest_ftype)
     offsets = np.arange(len(limits)) - np.asarray(src_bias_starting_indices)[:, None]
-    lost_bits = int(_finfo(candidate.src_ftype).nmant - _finfo(candidate.dest_ftype).nmant)
+    lost_bits = candidate.src_ftype.num_mantissa_bits - candidate.dest_ftype.num_mantissa_bits
     weights = np.where((offsets >= 0) & (offsets <= greatest - least), 4.0**-lost_bits, 1.0)
-    return (histogram * 4.0**limits * weights).sum(1)
+    costs = (np.asarray(histogram)[1:] * np.square(limits, dtype=np.float64) * weights).sum(1)
+    (cheapest,) = np.nonzero(costs == costs.min())
+    return float(costs.min()), min_scaling_bias + int(cheapest[len(cheapest) // 2])
 
 
 def calculate_candidate_metric(
     hist_norm: np.ndarray, limits: np.ndarray, candidate: CandidateConfig, metric_type: str | None = None
 ) -> tuple[float, int]:
-    """The least cost for a `log_histogram`, and the middle of the log2 scales in [-31, 31] that have it.
+    """`calculate_metric_mse` over every bias, for counts that are divided by their total.
 
-    The only `metric_type` is `"mse"`.
+    The only `metric_type` is `"MSE"`.
     """
-    if metric_type not in (None, "mse"):
-        raise ValueError(f"The only metric is 'mse', not {metric_type!r}.")
-    starts = find_exponential_range(candidate.dest_ftype)[0] + _BIASES - limits[0]
-    costs = calculate_metric_mse(hist_norm, limits, starts, candidate)
-    cheapest = _BIASES[costs == costs.min()]
-    return float(costs.min()), -int(cheapest[len(cheapest) // 2])
+    if metric_type != "MSE":
+        raise RuntimeError(f"The only metric is 'MSE', not {metric_type!r}.")
+    starts = find_exponential_range(candidate.dest_ftype)[0] + _BIASES - round(np.log2(limits[0]))
+    return calculate_metric_mse(hist_norm, limits, starts, candidate)
 
 
 def host_fp8_mse_scale(src: np.ndarray, dtype: dtypes.dtype | None = None) -> tuple[float, int]:
@@ -93,10 +103,12 @@ def host_fp8_mse_scale(src: np.ndarray, dtype: dtypes.dtype | None = None) -> tu
     array = as_array(src)
     if array.dtype not in (np.float16, np.float32):
         raise RuntimeError(f"A scale is chosen only for float16 or float32 data, not for {array.dtype}.")
-    source = dtypes.dtype.as_dtype(array)
-    target = dtypes.float8_152 if dtype is dtypes.float8_152 else dtypes.float8_143
-    candidate = CandidateConfig(target.name, source, target, array.dtype)
-    return calculate_candidate_metric(*log_histogram(array, source), candidate)
+    source = ieee_fp16_denorms if array.dtype == np.float16 else ieee_fp32_no_denorms
+    target = float8_152_def if dtype is dtypes.float8_152 else float8_143_def
+    counts, limits = log_histogram(array, source)
+    candidate = CandidateConfig(dtype, source, target, array.dtype)
+    cost, bias = calculate_candidate_metric(counts / max(array.size, 1), limits, candidate, "MSE")
+    return cost, -bias
 
 
 def host_fp8_mse_scale_pb(src: Any, dtype: dtypes.dtype | None = None) -> int:

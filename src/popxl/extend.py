@@ -27,10 +27,12 @@ from popxl._ir.primitive import Primitive
 from popxl._ir.tensor import Tensor
 from popxl._memory import require_memory
 from popxl.ir import Ir
+from popxl.ops._labels import as_classes, label_slots, report_labels
 from popxl.ops._rules import elementwise, like_input
 from popxl.ops._sites import operands_of, pass_operand
 from popxl.ops.arithmetic import divide
 from popxl.ops.calls import CallSiteInfo
+from popxl.ops.transfers import moves_data
 from popxl.tensor import keep_resident
 from popxl.transforms.grad_info import connection, grad_graph_info
 
@@ -44,6 +46,7 @@ __all__ = [
     "Value",
     "aliased_inputs",
     "apply_patterns",
+    "as_classes",
     "call_sites",
     "connection",
     "copy_op",
@@ -58,12 +61,14 @@ __all__ = [
     "graphs_of",
     "is_by_ref",
     "keep_resident",
+    "label_slots",
     "like_input",
     "linear",
     "located",
     "mark_as_recomputing",
     "move_op",
     "move_tensor",
+    "moves_data",
     "no_gradient",
     "operands_of",
     "ops_leading_to",
@@ -74,6 +79,7 @@ __all__ = [
     "remove_graph",
     "remove_ops",
     "rename",
+    "report_labels",
     "require_memory",
     "require_supplied_gradient",
     "set_outputs",

@@ -8,25 +8,39 @@ import numpy as np
 from popxl import _float8, dtypes
 from popxl._float8_scales import (
     CandidateConfig,
+    FpDef,
     calculate_candidate_metric,
     calculate_metric_mse,
     find_exponential_range,
+    float8_143_def,
+    float8_152_def,
     host_fp8_mse_scale,
     host_fp8_mse_scale_pb,
+    ieee_fp16_denorms,
+    ieee_fp32_no_denorms,
     log_histogram,
+    max_scaling_bias,
+    min_scaling_bias,
 )
 from popxl._host_data import as_array
 
 __all__ = [
     "CandidateConfig",
+    "FpDef",
     "calculate_candidate_metric",
     "calculate_metric_mse",
     "find_exponential_range",
+    "float8_143_def",
+    "float8_152_def",
     "host_fp8_mse_scale",
     "host_fp8_mse_scale_pb",
     "host_pow2scale_cast_from_fp8",
     "host_pow2scale_cast_to_fp8",
+    "ieee_fp16_denorms",
+    "ieee_fp32_no_denorms",
     "log_histogram",
+    "max_scaling_bias",
+    "min_scaling_bias",
 ]
 
 _WIDE_FLOATS = (dtypes.float16, dtypes.float32, dtypes.float64)

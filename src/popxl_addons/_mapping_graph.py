@@ -16,12 +16,16 @@ def mapping_graph(
 ) -> tuple[GraphWithNamedArgs, list[str]]:
     """A graph with a named input like each of `tensors`, and `function(name, input)` as the outputs.
 
-    Inputs and outputs are sorted by name, and the names are returned with the graph.
+    Inputs and outputs are sorted by name, and the names are returned with the graph. Variable
+    factories, or anything else with a shape, a dtype and a meta shape, serve as `tensors` too.
     """
     names, examples = tensors.unpack()
     graph = popxl.gir().create_empty_graph(graph_name)
     with graph, hinting_io_tiles(use_io_tiles):
-        inputs = [popxl.graph_input(name=name, **t.spec) for name, t in zip(names, examples, strict=True)]
+        inputs = [
+            popxl.graph_input(t.shape, t.dtype, name, meta_shape=t.meta_shape)
+            for name, t in zip(names, examples, strict=True)
+        ]
         for name, t in zip(names, inputs, strict=True):
             popxl.graph_output(function(name, t))
     return GraphWithNamedArgs(graph, NamedTensors.pack(names, inputs)), names

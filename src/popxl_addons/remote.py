@@ -44,7 +44,7 @@ def create_remote_buffer(
     """
     if shard_over is None:
         shard_over = (replica_group or popxl.gir().replica_grouping()).group_size
-    shape, meta_shape = spec.shape, spec.meta_shape
+    shape, meta_shape = spec.shape, spec.meta_shape or ()
     if not meta_shape and shard_over > 1:
         length, remainder = divmod(math.prod(shape), shard_over)
         if remainder:

@@ -3,6 +3,8 @@
 `use_io_tiles` is only recorded.
 """
 
+import math
+
 import popxl
 from popxl import ReplicaGrouping, Tensor, TensorSpec
 from popxl.ops import collectives
@@ -23,14 +25,14 @@ __all__ = [
 
 
 def _can_shard(t: Tensor, group: ReplicaGrouping) -> bool:
-    return group.group_size > 1 and t.nelms % group.group_size == 0
+    return group.group_size > 1 and math.prod(t.shape) % group.group_size == 0
 
 
 def replica_sharded_spec(t: Tensor, shard_over: ReplicaGrouping) -> TensorSpec:
     """The spec of one replica's shard of `t`; `t.spec` if it is a shard already or cannot be cut evenly."""
     if t.meta_shape or not _can_shard(t, shard_over):
-        return t.spec
-    return TensorSpec((t.nelms // shard_over.group_size,), t.dtype, t.shape)
+        return TensorSpec(t.shape, t.dtype, t.meta_shape or ())
+    return TensorSpec((math.prod(t.shape) // shard_over.group_size,), t.dtype, t.shape)
 
 
 def gather_replica_sharded_tensor(

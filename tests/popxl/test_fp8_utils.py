@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import popxl
+from popxl import fp8_utils
 from popxl.fp8_utils import (
     find_exponential_range,
     host_fp8_mse_scale,
@@ -81,7 +82,26 @@ def test_the_cost_counts_lost_bits_and_lost_values():
 
 
 def test_exponent_ranges():
-    assert [*map(find_exponential_range, [*FORMATS, popxl.float16])] == [(-10, 7), (-17, 15), (-24, 15)]
+    names = ["float8_143_def", "float8_152_def", "ieee_fp16_denorms", "ieee_fp32_no_denorms"]
+    ranges = [find_exponential_range(getattr(fp8_utils, name)) for name in names]
+    assert ranges == [(-10, 7), (-17, 15), (-24, 15), (-126, 127)]
+    assert (fp8_utils.min_scaling_bias, fp8_utils.max_scaling_bias) == (-31, 31)
+
+
+def test_the_histogram_counts_between_powers_of_two():
+    data = np.float32([0, 2**-11, -(2**-10), 1, 1.9, -2, 128, 1000])
+    counts, edges = fp8_utils.log_histogram(data, fp8_utils.float8_143_def)
+    assert edges.tolist() == [2.0**power for power in range(-10, 8)]
+    assert counts.tolist() == np.histogram(abs(data), [0, *edges, np.inf])[0].tolist()
+
+
+def test_the_metric_gives_the_bias_that_the_scale_negates():
+    source, target = fp8_utils.ieee_fp32_no_denorms, fp8_utils.float8_143_def
+    candidate = fp8_utils.CandidateConfig(popxl.float8_143, source, target, popxl.float32)
+    histogram = fp8_utils.log_histogram(np.float32([48]), source)
+    assert fp8_utils.calculate_candidate_metric(*histogram, candidate, "MSE") == (4.0**5 * 4.0**-20, 7)
+    with pytest.raises(RuntimeError, match="MSE"):
+        fp8_utils.calculate_candidate_metric(*histogram, candidate, "mse")
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ class _Instances:
         self._wait_briefly()
 
     def interrupt(self, signals: list[int]) -> None:
-        """Pass a signal on. The first instance may then be saving its work, so only another one hurries it."""
+        """Pass a signal on. The first instance may then be saving its work, so only a second one kills it."""
         self._signal(signals[0])
         self._wait_briefly()
         first = next(iter(self._processes.values()))

@@ -145,3 +145,12 @@ class VariableSettings:
         if replicas != len(self._grouping.assignment):
             raise ValueError(f"{self._grouping} is not a grouping of {replicas} replicas.")
         return [list(group) for group in self._grouping._groups]
+
+    def isUsingCommGroup(self) -> bool:
+        return False
+
+    def getStride(self) -> int:
+        return self._grouping.stride
+
+    def getGroupSize(self) -> int:
+        return self._grouping.group_size

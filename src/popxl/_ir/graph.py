@@ -36,6 +36,8 @@ class Graph:
     _recomputes = False
     # `repeat` made it, and its one op calls the loop's body.
     _is_loop_wrapper = False
+    # Outputs that only its gradient wants, which are no results of a loop or a conditional.
+    _saved_transfers: frozenset[Tensor] = frozenset()
 
     def __init__(self) -> None:
         raise TypeError("A Graph cannot be constructed; use ir.main_graph or ir.create_graph.")
@@ -142,6 +144,10 @@ class Graph:
         for site in self._call_sites:
             if site.primitive.mirrors_outputs:
                 site.add_output(tensor.spec, tensor.name)
+
+    def _result_indices(self) -> list[int]:
+        """The outputs that count when this graph is a loop's body or a branch."""
+        return [index for index, t in enumerate(self._outputs) if t not in self._saved_transfers]
 
     def _passed_for(self, tensor: Tensor) -> Iterator[Tensor]:
         """What the call sites pass for `tensor`, if it is an input."""

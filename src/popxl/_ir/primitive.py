@@ -14,6 +14,8 @@ from popxl._ir.op import Op
 from popxl._ir.spec import TensorSpec
 from popxl._ir.tensor import Tensor
 
+_LONGEST_STEM = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
@@ -45,6 +47,8 @@ class Primitive:
         saves_all: Autodiff saves every input and output, whatever `grad` reads, because programs
             count the outputs that it adds.
         mirrors_outputs: The inputs and outputs are those of the graph that it calls, one for one.
+        named_after_input: Unless given a name, an output has the first input's and a suffix, as that
+            of an in-place op has. Programs sort tensors by name, and look for words in names.
         resolves_to: What applying patterns replaces it with.
     """
 
@@ -64,6 +68,7 @@ class Primitive:
     same_placement: bool = True
     saves_all: bool = False
     mirrors_outputs: bool = False
+    named_after_input: bool = False
     resolves_to: Primitive | None = None
 
     def __call__(self, *operands: Tensor, **keywords: Any) -> Tensor:
@@ -109,7 +114,9 @@ class Primitive:
             source=source,
         )
         specs = [specs] if isinstance(specs, TensorSpec) else specs
-        if name is None or isinstance(name, str):
+        if name is None and (self.named_after_input or self.in_place):
+            name = _names_after(inputs[0], self.name.lower(), len(specs))
+        elif name is None or isinstance(name, str):
             name = [name or f"{self.name.lower()}_out"] * len(specs)
         for spec, output_name in zip(specs, name, strict=True):
             op.add_output(spec, CONTEXT.scoped(output_name))
@@ -134,3 +141,11 @@ class Primitive:
     ) -> Primitive:
         """The form of this primitive whose output shares the storage of its inputs."""
         return replace(self, name=f"{self.name}Inplace", write_back=write_back, grad=grad)
+
+
+def _names_after(t: Tensor, suffix: str, count: int) -> list[str]:
+    """Names that sort in order. Neither the scope nor, in a long chain of ops, the suffixes pile up."""
+    stem = t.name.removeprefix("".join(f"{scope}/" for scope in CONTEXT.name_scopes))[:_LONGEST_STEM]
+    if count == 1:
+        return [f"{stem}_{suffix}"]
+    return [f"{stem}_{suffix}_{index:0{len(str(count - 1))}}" for index in range(count)]

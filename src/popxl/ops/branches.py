@@ -52,10 +52,10 @@ class ConditionalSiteInfo(CallSiteInfo):
         """Whether input `idx` of the site is passed to the then-branch."""
         return _checked_index(idx, range(1, len(self._site.inputs))) <= self._site.attrs["then_count"]
 
-    def graph_to_parent_output_index(self, idx: int) -> int:
+    def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
         return _checked_index(idx, range(len(self._site.outputs)))
 
-    def parent_to_graph_output_index(self, idx: int) -> int:
+    def parent_to_graph_output_index(self, idx: int, then_branch: bool = True) -> int:
         return _checked_index(idx, range(len(self._site.outputs)))
 
     def set_parent_input_modified(self, parent_tensor: Tensor, infer_modified_regions: bool = False) -> None:
@@ -67,9 +67,10 @@ class ConditionalSiteInfo(CallSiteInfo):
 
     def _output_pairs(self) -> list[tuple[Tensor, Tensor]]:
         return [
-            pair
-            for graph in self._site.graphs
-            for pair in zip(graph._outputs, self._site.outputs, strict=False)
+            (graph._outputs[source], result)
+            for graph, sources in zip(self._site.graphs, self._site.attrs["sources"], strict=True)
+            for source, result in zip(sources, self._site.outputs, strict=True)
+            if source is not None
         ]
 
 
@@ -170,6 +171,16 @@ def _infer(
 IF = Primitive("If", _infer, _lower, grad=_grad, contextual=True, accepts_deferred=True, same_placement=False)
 
 
+def pass_on_saved_transfers(site: Op) -> None:
+    """Give a conditional a result for each value that the gradient of a branch cannot load again."""
+    for side, graph in enumerate(site.graphs):
+        for index, t in enumerate(graph._outputs):
+            sources = site.attrs["sources"]
+            if t in graph._saved_transfers and index not in sources[side]:
+                site.attrs["sources"] = [[*s, index if n == side else None] for n, s in enumerate(sources)]
+                site.add_output(t.spec, t.name)
+
+
 @located
 def conditional_with_info(
     cond: Tensor,
@@ -191,10 +202,10 @@ def conditional_with_info(
     )
     if then_branch._by_ref_inputs or else_branch._by_ref_inputs:
         raise NotImplementedError("A branch of a conditional cannot have inputs by reference.")
-    count = len(then_branch.outputs)
-    if count != len(else_branch.outputs):
+    sources = [then_branch._result_indices(), else_branch._result_indices()]
+    if len(sources[0]) != len(sources[1]):
         raise ValueError(
-            f"The branches must have equally many outputs, not {count} and {len(else_branch.outputs)}."
+            f"The branches must have equally many outputs, not {len(sources[0])} and {len(sources[1])}."
         )
     site = IF.apply(
         cond,
@@ -203,8 +214,8 @@ def conditional_with_info(
         then_branch=then_branch,
         else_branch=else_branch,
         then_count=len(then_passed),
-        sources=[range(count)] * 2,
-        name=[t.name for t in then_branch.outputs],
+        sources=sources,
+        name=[then_branch._outputs[index].name for index in sources[0]],
     )
     return ConditionalSiteInfo(site)
 

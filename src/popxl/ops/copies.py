@@ -22,7 +22,7 @@ __all__ = ["cast", "detach", "detach_", "identity", "init", "io_tile_copy", "ipu
 def copying(name: str, differentiable: bool = False) -> Primitive:
     """A primitive whose result has the value of its input."""
     grad = (lambda op, dy: dy) if differentiable else None
-    return Primitive(name, like_input, lambda x: x, grad=grad, accepts_deferred=True)
+    return Primitive(name, like_input, lambda x: x, grad=grad, accepts_deferred=True, named_after_input=True)
 
 
 def _cast(x: Value, source: dtypes.dtype, target: dtypes.dtype) -> Value:

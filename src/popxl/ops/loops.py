@@ -118,8 +118,9 @@ def _wrap(body: Graph, arguments: Sequence[Tensor]) -> Graph:
     with wrapper, CONTEXT.using(name_scopes=()):
         graph_input((), dtypes.int32, "Iterator___")
         graph_output(graph_input((), dtypes.bool, "LoopCond___"))
-        for result in call(body, [graph_input(name=t.name, **t.spec) for t in arguments]):
-            graph_output(result)
+        outputs = call(body, [graph_input(name=t.name, **t.spec) for t in arguments])
+        for index in body._result_indices():
+            graph_output(outputs[index])
     return wrapper
 
 
@@ -134,14 +135,14 @@ def repeat_with_info(
     """As `repeat`, but return the call site, whose called graph is a wrapper around `graph`."""
     if not 0 <= repeat_count < 2**31:
         raise ValueError(f"Repeat count must be >= 0 and below 2**31, not {repeat_count}.")
-    if len(graph.inputs) < len(graph.outputs):
+    names = [graph._outputs[index].name for index in graph._result_indices()]
+    if len(graph.inputs) < len(names):
         raise ValueError(
-            f"To repeat the subgraph {graph}, each of its {len(graph.outputs)} outputs needs an input to be "
+            f"To repeat the subgraph {graph}, each of its {len(names)} outputs needs an input to be "
             f"carried into, but it has {len(graph.inputs)} inputs."
         )
     arguments = match_arguments(graph, inputs, inputs_dict, check_inputs)
     check_like_inputs(graph, arguments)
-    names = [t.name for t in graph.outputs]
     return LoopSiteInfo(
         LOOP.apply(*arguments, wrapper=_wrap(graph, arguments), count=int(repeat_count), name=names)
     )

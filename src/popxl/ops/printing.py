@@ -104,6 +104,7 @@ PRINT = Primitive(
     like_input,
     _print,
     grad=_print_grad,
+    named_after_input=True,
     contextual=True,
     slots=lambda op: [Prints()] if op.attrs["print_self"] else [],
 )

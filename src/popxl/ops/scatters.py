@@ -25,6 +25,13 @@ Reduction = Literal["sum", "min", "max", "none"]
 _UPDATE_METHODS = {"sum": "add", "min": "min", "max": "max", "none": "set"}
 
 
+def _at_rank(indices: Shape, rank: int, axis: int, grouped: bool = False) -> Shape:
+    """`indices` with axes of length 1 added. A vector lies along `axis`, and anything else leads."""
+    if len(indices) == 1 + grouped:
+        indices = (*indices[:grouped], *(1,) * (axis - grouped), indices[-1])
+    return indices + (1,) * (rank - len(indices))
+
+
 def _destinations(indices: jax.Array, source: Shape, target: Shape, axis: int) -> tuple[Any, ...]:
     """The subscript into `target` that has the shape `source`."""
     if len(source) != len(target) or any(source[a] > target[a] for a in range(len(source)) if a != axis):
@@ -35,7 +42,7 @@ def _destinations(indices: jax.Array, source: Shape, target: Shape, axis: int) -
         # Whole slices move, which takes one index for each slice and not for each element.
         places, others = places.ravel(), [slice(extent) for extent in source]
     else:
-        others = jnp.indices(source, sparse=True)
+        places, others = places.reshape(source), jnp.indices(source, sparse=True)
     return (*others[:axis], places, *others[axis + 1 :])
 
 
@@ -51,11 +58,13 @@ def _reduced(
     axis: int,
     extent: int,
     corner: bool,
+    grouped: bool,
     **_: Any,
 ) -> TensorSpec:
     if initial is not None:
         return TensorSpec(initial.shape, data.dtype)
-    return TensorSpec(with_extent(indices.shape if corner else data.shape, axis, extent), data.dtype)
+    used = _at_rank(indices.shape, data.rank, axis, grouped) if corner else data.shape
+    return TensorSpec(with_extent(used, axis, extent), data.dtype)
 
 
 def _scatter_reduce(
@@ -69,7 +78,7 @@ def _scatter_reduce(
     reduction: str,
 ) -> jax.Array:
     if corner:
-        data = data[tuple(map(slice, indices.shape))]
+        data = data[tuple(map(slice, _at_rank(indices.shape, data.ndim, axis)))]
     start = jnp.zeros(with_extent(data.shape, axis, extent), data.dtype) if initial is None else initial
     places = _destinations(indices, data.shape, start.shape, axis)
     if initial is None and reduction in ("min", "max"):
@@ -80,7 +89,7 @@ def _scatter_reduce(
 
 def _read_back(result: jax.Array, indices: jax.Array, axis: int, source: Shape, corner: bool) -> jax.Array:
     source = source[-result.ndim :]
-    if corner and indices.shape != source:
+    if corner and _at_rank(indices.shape, len(source), axis) != source:
         raise popart_exception(
             f"Without index broadcasting, a gradient needs indices of shape {source}, not {indices.shape}."
         )
@@ -107,7 +116,7 @@ def _scatter_reduce_grad(op: GradOp, dy: Tensor) -> list[Tensor | None]:
     if reduction == "sum":
         return [read_back(dy), None, dy]
     if reduction == "none":
-        zeros = init(indices.shape if corner else data.shape, dy.dtype)
+        zeros = init(_at_rank(indices.shape, data.rank, **layout) if corner else data.shape, dy.dtype)
         return [read_back(dy), None, SCATTER(dy, indices, zeros, **layout)]
     to_data = kept_where(equal(data, read_back(op.output)), read_back(dy))
     return [to_data, None, *(kept_where(equal(t, op.output), dy) for t in initial)]
@@ -176,7 +185,7 @@ def scatter_reduce(
     `data` with `axis_size` on `axis`, and is zero where nothing arrives.
 
     Without `enable_index_broadcast`, `indices` may be smaller than `data` on any axis, and only
-    that leading corner of `data` is used.
+    that leading corner of `data` is used. Indices of a lower rank gain axes of length 1.
     """
     return grouped_scatter_reduce(
         data,
@@ -212,7 +221,7 @@ def grouped_scatter_reduce(
     if enable_index_broadcast:
         _check_indices(indices.shape[grouped:], data.shape[grouped:], axis - grouped)
     else:
-        _check_corner(indices.shape, data.shape)
+        _check_corner(_at_rank(indices.shape, data.rank, axis, grouped), data.shape)
     return SCATTER_REDUCE(
         data,
         indices,

@@ -39,7 +39,11 @@ def _untranspose(new: jax.Array, old: jax.Array, permutation: Shape) -> list[jax
 
 
 RESHAPE: Primitive = Primitive(
-    "Reshape", _reshaped, jnp.reshape, grad=lambda op, dy: RESHAPE(dy, shape=op.inputs[0].shape)
+    "Reshape",
+    _reshaped,
+    jnp.reshape,
+    grad=lambda op, dy: RESHAPE(dy, shape=op.inputs[0].shape),
+    named_after_input=True,
 )
 RESHAPE_ = RESHAPE.as_view(lambda new, old, shape: [new.reshape(old.shape)])
 TRANSPOSE = Primitive(
@@ -48,6 +52,7 @@ TRANSPOSE = Primitive(
     transposed,
     grad=lambda op, dy: transpose(dy, _inverse(op.attrs["permutation"])),
     accepts_deferred=True,
+    named_after_input=True,
 )
 TRANSPOSE_ = TRANSPOSE.as_view(_untranspose)
 

@@ -88,7 +88,7 @@ CONCAT = Primitive(
 CONCAT_ = CONCAT.as_view(
     lambda new, *olds, axis: _split(new, [old.shape[axis] for old in olds], axis), grad=CONCAT.grad
 )
-SPLIT = Primitive("Split", _parts, _split, grad=linear)
+SPLIT = Primitive("Split", _parts, _split, grad=linear, named_after_input=True)
 
 
 def _apply_slice(primitive: Primitive, t: Tensor, **arguments: Bounds) -> Tensor:

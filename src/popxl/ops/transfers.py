@@ -1,5 +1,7 @@
 """Moving data between tensors and streams or remote buffers."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
@@ -7,13 +9,14 @@ from popxl import dtypes
 from popxl._compiler.in_place import settled
 from popxl._compiler.scope import Scope
 from popxl._ir.context import CONTEXT
+from popxl._ir.effects import Effects
 from popxl._ir.graph import Graph
 from popxl._ir.locating import located
 from popxl._ir.op import Op
 from popxl._ir.primitive import Primitive
 from popxl._ir.slots import Cursor, InputData, OutputData, RemoteData
 from popxl._ir.spec import TensorSpec
-from popxl._ir.tensor import Tensor
+from popxl._ir.tensor import Constant, Tensor
 from popxl.errors import popart_exception
 from popxl.ops._rules import like_input, required_tensor
 from popxl.ops.copies import init
@@ -48,7 +51,12 @@ def _remote_load(scope: Scope, op: Op, allocated: jax.Array, offset: jax.Array) 
 
 
 def _remote_store(scope: Scope, op: Op, x: jax.Array, offset: jax.Array) -> tuple[()]:
-    scope.store_entry(RemoteData(op.attrs["buffer"]), offset.reshape(()).astype(jnp.int32), x)
+    buffer, entry = op.attrs["buffer"], offset.reshape(()).astype(jnp.int32)
+    if not (isinstance(given := op.inputs[1], Constant) and 0 <= given._data.item() < buffer.entries):
+        # XLA would move an offset that is out of range onto another entry.
+        exists = (entry >= 0) & (entry < buffer.entries)
+        scope = replace(scope, active=exists if scope.active is None else scope.active & exists)
+    scope.store_entry(RemoteData(buffer), entry, x)
     return ()
 
 
@@ -99,6 +107,11 @@ REMOTE_CODE_LOAD = Primitive("RemoteCodeLoad", lambda: (), lambda: ())
 EXCHANGES = (HOST_LOAD, HOST_STORE, REMOTE_LOAD, REMOTE_LOAD_, REMOTE_STORE, REMOTE_CODE_LOAD)
 
 
+def moves_data(op: Op) -> bool:
+    """Whether `op`, or a graph under it, uses a stream or a remote buffer, and so cannot just be repeated."""
+    return any(isinstance(slot, Cursor | RemoteData) for slot in Effects().op_slots(op))
+
+
 def _check_stream(stream: object, kind: type[Stream]) -> None:
     if not isinstance(stream, kind):
         raise TypeError(f"A {kind.__name__} is needed, not {type(stream).__name__}.")
@@ -146,7 +159,7 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
 
 @located
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:
-    """Overwrite entry `offset` with `t`, of shape `remote_buffer.tensor_shape`."""
+    """Overwrite entry `offset` with `t`, of shape `remote_buffer.tensor_shape`, if there is such an entry."""
     REMOTE_STORE.apply(t, _offset(offset), buffer=remote_buffer)
 
 

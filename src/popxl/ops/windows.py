@@ -21,13 +21,15 @@ from popxl.ops.utils import handle_negative_axis
 
 __all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
 
+Corner = list[jax.Array]
+
 
 def _window_shape(shape: Shape, axes: Shape, sizes: Shape) -> Shape:
     lengths = dict(zip(axes, sizes, strict=False))
     return tuple(lengths.get(axis, extent) for axis, extent in enumerate(shape))
 
 
-def _corner(shape: Shape, index: jax.Array, axes: Shape, sizes: Shape) -> list[jax.Array]:
+def _corner(shape: Shape, index: jax.Array, axes: Shape, sizes: Shape) -> Corner:
     """Where the window starts on every axis."""
     if not index.size == len(sizes) == len(axes) == len(set(axes) & set(range(len(shape)))):
         raise popart_exception(
@@ -38,15 +40,54 @@ def _corner(shape: Shape, index: jax.Array, axes: Shape, sizes: Shape) -> list[j
     return [starts[axis] % extent if axis in starts else jnp.uint32(0) for axis, extent in enumerate(shape)]
 
 
+def _wrapping_axes(shape: Shape, window: Shape, axes: Shape) -> list[int]:
+    if any(length > extent for length, extent in zip(window, shape, strict=True)):
+        raise popart_exception(f"A window of shape {window} is larger than the tensor's {shape}.")
+    return [axis for axis in axes if window[axis] > 1]
+
+
+# A window that wraps round has a part in the last place where it would fit, and a part at the start.
+# Both are always visited, since XLA would copy the whole tensor for a conditional.
 def _read(x: jax.Array, index: jax.Array, axes: Shape, sizes: Shape) -> jax.Array:
-    return lax.dynamic_slice(x, _corner(x.shape, index, axes, sizes), _window_shape(x.shape, axes, sizes))
+    window = _window_shape(x.shape, axes, sizes)
+
+    def read(corner: Corner, wrapping: list[int]) -> jax.Array:
+        if not wrapping:
+            return lax.dynamic_slice(x, corner, window)
+        axis, *others = wrapping
+        last = jnp.minimum(corner[axis], x.shape[axis] - window[axis])
+        parts = [read(_moved(corner, axis, start), others) for start in (last, jnp.uint32(0))]
+        return lax.dynamic_slice_in_dim(lax.concatenate(parts, axis), corner[axis] - last, window[axis], axis)
+
+    return read(_corner(x.shape, index, axes, sizes), _wrapping_axes(x.shape, window, axes))
 
 
 def _write(x: jax.Array, index: jax.Array, update: jax.Array, axes: Shape, sizes: Shape) -> jax.Array:
     corner, window = _corner(x.shape, index, axes, sizes), _window_shape(x.shape, axes, sizes)
     if window not in (update.shape, (1, *update.shape)):
         raise popart_exception(f"An update of shape {update.shape} does not fill the window {window}.")
-    return lax.dynamic_update_slice(x, *settled((update.reshape(window), corner)))
+    update = update.reshape(window)
+    # Each part's corner, and which of its elements are in the window; None for all.
+    parts: list[tuple[Corner, jax.Array | None]] = [(corner, None)]
+    for axis in _wrapping_axes(x.shape, window, axes):
+        last = jnp.minimum(corner[axis], x.shape[axis] - window[axis])
+        overrun = corner[axis] - last
+        twice = lax.concatenate([update, update], axis)
+        update = lax.dynamic_slice_in_dim(twice, window[axis] - overrun, window[axis], axis)
+        wraps = lax.broadcasted_iota(jnp.uint32, window, axis) < overrun
+        parts = [
+            (_moved(place, axis, start), side if inside is None else inside & side)
+            for place, inside in parts
+            for start, side in ((last, ~wraps), (jnp.uint32(0), wraps))
+        ]
+    for place, inside in parts:
+        part = update if inside is None else lax.select(inside, update, lax.dynamic_slice(x, place, window))
+        x = lax.dynamic_update_slice(x, *settled((part, place)))
+    return x
+
+
+def _moved(corner: Corner, axis: int, start: jax.Array) -> Corner:
+    return [*corner[:axis], start, *corner[axis + 1 :]]
 
 
 def _read_grad(op: GradOp, dy: Tensor) -> Tensor:
@@ -85,8 +126,8 @@ def dynamic_slice(
 ) -> Tensor:
     """A copy of the window of `t` that starts at `index[i]` and has length `sizes[i]` on each `axes[i]`.
 
-    `index` has any shape with `len(axes)` elements. Other axes are kept whole. The window must not
-    run past the end of an axis. `no_overlap` is only recorded.
+    `index` has any shape with `len(axes)` elements. Other axes are kept whole. A window that runs
+    past the end of an axis wraps round. `no_overlap` is only recorded.
     """
     return DYNAMIC_SLICE(t, index, **_settings(t, axes, sizes, no_overlap))
 

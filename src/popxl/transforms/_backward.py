@@ -7,14 +7,13 @@ from popxl import dtypes, ops
 from popxl._ir import editing
 from popxl._ir.collector import collector_paused
 from popxl._ir.context import CONTEXT
-from popxl._ir.effects import Effects
 from popxl._ir.gradients import GradOp
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
-from popxl._ir.slots import Cursor, RemoteData
 from popxl._ir.tensor import Constant, Tensor
-from popxl._logging import log
 from popxl.errors import popart_exception
+from popxl.ops.branches import IF, pass_on_saved_transfers
+from popxl.ops.transfers import moves_data
 from popxl.tensor import graph_input
 from popxl.transforms.grad_info import GradGraphInfo, connection, grad_graph_info
 
@@ -28,6 +27,9 @@ def differentiate(
     grad_infos: Mapping[Graph, GradGraphInfo],
 ) -> GradGraphInfo:
     """Build the gradient graph. Without `required`, it returns the gradient of every input that has one."""
+    for site in forward._ops:
+        if site.primitive is IF:
+            pass_on_saved_transfers(site)
     names = (f"{forward.id}_bwd{f'_{n}' if n else ''}" for n in count())
     graph = Graph._create(forward.ir, next(name for name in names if name not in forward.ir._graphs))
     settings = {"graphs": [graph], "name_scopes": (), "in_sequence": None, "checks_placement": False}
@@ -142,14 +144,16 @@ class _Backward:
     def _recompute(self, wanted: list[Tensor], exposed: set[Tensor]) -> list[Tensor]:
         """Compute `wanted` again at the start of the gradient graph. Returns what that needs to be given."""
         graph = self._graph
+        # A stream will have moved on by then, and a remote buffer may have changed.
+        transferred = {t for op in self._forward._ops if moves_data(op) for t in op.outputs} - exposed
+        exposed = exposed | transferred
         forward_ops, needed = editing.ops_leading_to(self._forward, wanted, given=exposed)
         given = [t for t in needed if t in exposed]
+        self._forward._saved_transfers |= transferred & needed
         copies = {t: self._value(t) for t in given}
         copies |= {t: Constant._holding(t._data, t.name) for t in needed - exposed if isinstance(t, Constant)}
         backward_ops, graph._ops = graph._ops, []
-        effects = Effects()
         for op in forward_ops:
-            _check_repeatable(op, effects)
             editing.copy_op(op, graph, copies)
         graph._ops += backward_ops
         editing.substitute(graph, {self._values[t]: copies[t] for t in wanted if t not in exposed})
@@ -161,22 +165,6 @@ def _has_fixed_outputs(graph: Graph) -> bool:
     return any(
         site.graph._is_loop_wrapper or not site.primitive.mirrors_outputs for site in graph._call_sites
     )
-
-
-def _check_repeatable(op: Op, effects: Effects) -> None:
-    slots = effects.op_slots(op)
-    subject = f"The gradient of {op.graph}, a loop body or a branch,"
-    if any(isinstance(slot, Cursor) for slot in slots):
-        raise popart_exception(
-            f"{subject} would have to repeat a host transfer. Pass the data in as an input.\n{op.describe()}"
-        )
-    # Whether the entry will have changed by then depends on calls that are not made yet.
-    if any(isinstance(slot, RemoteData) for slot in slots):
-        log(
-            "WARN",
-            f"{subject} repeats a remote transfer, and is wrong if the entry has changed in between. "
-            f"To be safe, pass the data in as an input.\n{op.describe()}",
-        )
 
 
 def _like(gradient: Tensor, t: Tensor) -> Tensor:

@@ -40,9 +40,17 @@ class AllReduce:
     def __init__(self, name: str, operators: tuple[str, ...]) -> None:
         self.operators = operators
         self._reducing = Primitive(
-            name, like_input, _reduce, grad=self._gradient, widen=True, contextual=True
+            name,
+            like_input,
+            _reduce,
+            grad=self._gradient,
+            widen=True,
+            contextual=True,
+            named_after_input=True,
         )
-        self._passing = Primitive(name, like_input, _unresolved, grad=self._gradient, resolves_to=_IDENTITY)
+        self._passing = Primitive(
+            name, like_input, _unresolved, grad=self._gradient, resolves_to=_IDENTITY, named_after_input=True
+        )
 
     def __call__(
         self, t: popxl.Tensor, op: str, group: popxl.ReplicaGrouping | None, forward: bool, backward: bool

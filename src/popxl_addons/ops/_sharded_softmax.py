@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from popart import popart_exception
 from popxl import Tensor
+from popxl.extend import as_classes
 
 # `(x, reduce)` to `x` reduced over the shards, where `reduce` is `jnp.sum` or `jnp.max`.
 Combine = Callable[[jax.Array, Callable[..., jax.Array]], jax.Array]
@@ -26,7 +27,13 @@ def _log_softmax(logits: jax.Array, combine: Combine) -> jax.Array:
 
 
 def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jnp.arange(logits.shape[1], dtype=jnp.int32) == labels.astype(jnp.int32)[:, None]
+    return jnp.arange(logits.shape[1], dtype=jnp.int32) == as_classes(labels)[:, None]
+
+
+def has_label(logits: jax.Array, labels: jax.Array, combine: Combine) -> jax.Array:
+    """Whether some shard has the class of each row's label, `(rows,)`."""
+    classes = as_classes(labels)
+    return combine(((classes >= 0) & (classes < logits.shape[1])).astype(jnp.int32), jnp.sum) > 0
 
 
 def row_losses(logits: jax.Array, labels: jax.Array, combine: Combine) -> jax.Array:

@@ -21,8 +21,13 @@ def recompute_graph(grad_graph: GraphWithNamedArgs) -> GraphWithNamedArgs:
     3. any inputs that were added to `grad_graph`, such as accumulators, sorted by name.
 
     `grad_graph_info.inputs_dict` supplies all the forward inputs.
+
+    A forward graph that uses a stream or a remote buffer might not give the same values again. Its
+    activations are kept, so the result is a copy of `grad_graph`.
     """
     info = grad_graph.grad_graph_info
+    if any(map(extend.moves_data, extend.ops_of(info.forward_graph))):
+        return grad_graph.copy()
     graph = info.graph.ir.create_empty_graph(suffix_graph_name(info.graph.name, "recomp"))
     extend.mark_as_recomputing(graph)
     with graph:

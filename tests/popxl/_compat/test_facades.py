@@ -113,3 +113,8 @@ def test_the_low_level_runtime(ir):
         session.weightsFromHost()
         session.run(popart.PyStepIO(inputs={source.tensor_id: np.array([3, 4])}, outputs=outputs))
     assert outputs[sink.tensor_id].tolist() == [15, 0]
+
+
+def test_variable_settings_give_the_stride_and_the_size():
+    settings = popxl.Ir(12).replica_grouping(stride=2, group_size=3)._to_variable_settings("one_per_group")
+    assert (settings.isUsingCommGroup(), settings.getStride(), settings.getGroupSize()) == (False, 2, 3)

@@ -3,6 +3,7 @@ import pytest
 
 import popart
 import popxl
+import popxl_addons as addons
 from popxl import ops
 from tests.harness import evaluate, gradients, load, run, store
 
@@ -94,7 +95,13 @@ def test_conditional_site_info(ir):
     assert [site.is_parent_index_in_then_branch(i) for i in (2, 3)] == [True, False]
     assert site.parent_to_graph(y) is otherwise.inputs[0]
     assert site.graph_to_parent(otherwise.outputs[0]) is site.outputs[0]
+    assert (
+        site.graph_to_parent_output_index(0, False)
+        == site.parent_to_graph_output_index(0, then_branch=True)
+        == 0
+    )
     for method, *arguments in [
+        (site.parent_to_graph_output_index, 1, False),
         (site.graph_to_parent_input_index, 1, False),
         (site.parent_to_graph_input_index, 0),
         (site.is_parent_index_in_then_branch, 4),
@@ -124,10 +131,27 @@ def test_conditionals_that_are_refused(ir):
         run(ir)
 
 
-def test_a_gradient_that_repeats_a_remote_load_warns(ir, capsys):
-    buffer = popxl.remote_buffer((), popxl.float32)
+@pytest.mark.parametrize("use", ["branch", "nested branch", "loop body", "recomputed"])
+def test_a_gradient_uses_what_was_loaded_at_the_time(ir, use):
+    def choosing(graph):
+        other = ir.create_graph(ops.negate, x)
+        return ir.create_graph(lambda t: ops.conditional(popxl.constant(False), other, graph, [t], [t]), x)
+
+    ir.num_host_transfers = 2
+    buffer, stream = popxl.remote_buffer((), popxl.float32), popxl.h2d_stream((), popxl.float32)
     x = popxl.variable(1.0)
-    branch = ir.create_graph(lambda t: t * ops.remote_load(buffer, 0), x)
-    ops.conditional(popxl.constant(True), branch, branch, [x], [x])
-    popxl.transforms.autodiff(branch)
-    assert "repeats a remote transfer" in capsys.readouterr().err
+    with popxl.in_sequence():
+        graph = ir.create_graph(lambda t: t * (ops.remote_load(buffer, 0) * ops.host_load(stream)), x)
+        if use.endswith("branch"):
+            graph = choosing(choosing(graph) if use == "nested branch" else graph)
+        if use == "loop body":
+            ops.repeat(graph, 0, x)
+        backward = addons.autodiff(graph)
+        backward = addons.recompute_graph(backward) if use == "recomputed" else backward
+        if use == "loop body":
+            assert len(ops.repeat(graph, 0, x)) == 1
+        ops.remote_store(buffer, 0, popxl.constant(3.0))
+        forward = ops.call_with_info(graph, x)
+        ops.remote_store(buffer, 0, popxl.constant(5.0))
+        dx = store(*backward.call(1.0, args=backward.grad_graph_info.inputs_dict(forward)))
+    assert run(ir, {stream: np.float32([10, 100])})[0][dx][0] == 30

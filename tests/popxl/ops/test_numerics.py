@@ -125,3 +125,12 @@ def test_a_float16_table_gets_the_whole_sum_of_its_gradients(axis, extent):
     expected = np.zeros((extent, 2))
     expected[[0, 3, -1]] = [[1], [2996], [1]]
     np.testing.assert_array_equal(found, expected.swapaxes(0, axis))
+
+
+@pytest.mark.parametrize(("axis", "expected"), [(0, [[6], [3]]), (1, [[6, 3]])])
+def test_scattered_indices_gain_axes_without_broadcasting(axis, expected):
+    def scattered(data, indices):
+        return ops.scatter_reduce(data, indices, "sum", axis=axis, axis_size=2, enable_index_broadcast=False)
+
+    data = np.float32([[1, 2], [3, 4], [5, 6]])
+    assert evaluate(scattered, data.T if axis else data, np.int32([0, 1, 0])).tolist() == expected

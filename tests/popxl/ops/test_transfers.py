@@ -86,3 +86,13 @@ def test_shapes_may_be_arrays_but_dtypes_must_be_popxl_s(ir):
     for build in (lambda: ops.cast(t, np.float16), lambda: popxl.h2d_stream((), np.float16)):
         with pytest.raises(TypeError, match="popxl dtype"):
             build()
+
+
+def test_a_store_out_of_range_overwrites_no_entry(ir):
+    buffer = popxl.remote_buffer((), popxl.int32, entries=2)
+    entries = [popxl.remote_variable(n, buffer, n) for n in range(2)]
+    with popxl.in_sequence():
+        for offset in (2, popxl.variable(-1), popxl.variable(7)):
+            ops.remote_store(buffer, offset, popxl.constant(9))
+    session = run(ir)[1]
+    assert [session.get_tensor_data(entry) for entry in entries] == [0, 1]

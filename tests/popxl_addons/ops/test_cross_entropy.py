@@ -7,7 +7,7 @@ import popxl
 from popxl_addons.ops import cross_entropy, cross_entropy_with_grad
 from popxl_addons.ops.cross_entropy_sharded_loss import cross_entropy_sharded_loss
 from popxl_addons.ops.cross_entropy_sharded_wr_loss import cross_entropy_sharded_wr_loss
-from tests.harness import evaluate, gradients
+from tests.harness import evaluate, gradients, load, store
 
 RNG = np.random.default_rng(0)
 LOGITS = (2 * RNG.normal(size=(6, 12))).astype("float32")
@@ -173,3 +173,42 @@ def test_the_mean_of_equal_sharded_losses_is_that_loss():
     # The other class is so much likelier that each row's loss is the difference of the logits.
     logits, labels, _ = shard(np.tile(np.float32([0, 128]), (41, 1)), np.zeros(41, np.int32), 2)
     assert evaluate(cross_entropy_sharded_loss, logits, labels, replicas=2).tolist() == [128, 128]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, labels: cross_entropy(x, labels, ignore_index=5),
+        lambda x, labels: cross_entropy_with_grad(x, labels)[0],
+        lambda x, labels: cross_entropy_sharded_wr_loss([x[:, :4], x[:, 4:]], [labels, labels]),
+    ],
+)
+def test_a_label_that_is_no_class_is_named(loss):
+    ir = popxl.Ir(2)
+    with ir.main_graph:
+        stream, labels = load((6,), popxl.int32)
+        store(loss(popxl.constant(LOGITS), labels))
+    with popxl.Session(ir, "ipu_model") as session:
+        for label in (12, -100):
+            with pytest.raises(popart.poplar_application_runtime_error, match=f"label {label} .* 12 classes"):
+                session.run({stream: np.int32([LABELS, [*LABELS[1:], label]])})
+        session.run({stream: on_each(LABELS, 2)})
+
+
+def test_a_label_that_no_replica_has_costs_nothing_and_is_named(capsys):
+    logits, labels, _ = shard(LOGITS, np.int32([0, 11, 5, 40, 5, 3]), 2)
+    losses = evaluate(
+        lambda x, y: cross_entropy_sharded_loss(x, y, reduction="none"), logits, labels, replicas=2
+    )
+    assert (losses[0] == 0).tolist() == [False, False, False, True, False, False]
+    assert "label 40 " in capsys.readouterr().err
+
+
+def test_labels_are_flattened_for_the_fused_gradient():
+    def fused(x, labels, dy):
+        return cross_entropy_with_grad(x, labels, dy, reduction="none")
+
+    loss, dx = evaluate(fused, LOGITS, LABELS.reshape(2, 3), ROW_GRADIENTS.reshape(2, 3))
+    expected_loss, expected_dx = reference(LOGITS, LABELS, ROW_GRADIENTS, "none")
+    np.testing.assert_allclose(loss, expected_loss.reshape(2, 3), rtol=1e-3)
+    np.testing.assert_allclose(dx, expected_dx, atol=1e-5)

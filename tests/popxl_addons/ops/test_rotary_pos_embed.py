@@ -4,7 +4,12 @@ import torch
 
 import popart
 import popxl
-from popxl_addons.ops.rotary_pos_embed import rotary_pos_embed, trig_table_constants, trig_tables
+from popxl_addons.ops.rotary_pos_embed import (
+    rotary_pos_embed,
+    rotary_pos_embed_halves,
+    trig_table_constants,
+    trig_tables,
+)
 from tests.harness import evaluate, gradients
 
 
@@ -71,3 +76,16 @@ def test_float16_tables_round_the_angle():
 def test_wrong_shapes_are_refused(shape, table, rotary_dim, error):
     with popxl.Ir().main_graph, pytest.raises(error):
         rotary_pos_embed(*(popxl.constant(np.zeros(s)) for s in (shape, table, table)), rotary_dim)
+
+
+def test_halves_are_rotated_as_in_llama_and_gpt_neox():
+    def function(x):
+        return rotary_pos_embed_halves(x, *trig_table_constants(5, 6), rotary_dim=6)
+
+    data, dy = np.random.default_rng(2).normal(size=(2, 2, 5, 3, 8)).astype("float32")
+    x = torch.tensor(data, requires_grad=True)
+    sin, cos = (torch.tensor(table).repeat(1, 2)[:, None] for table in trig_tables(5, 6))
+    y = torch.cat([x[..., :6] * cos + torch.cat([-x[..., 3:6], x[..., :3]], -1) * sin, x[..., 6:]], -1)
+    y.backward(torch.tensor(dy))
+    np.testing.assert_array_equal(evaluate(function, data), y.detach())
+    np.testing.assert_array_equal(gradients(function, [data], [dy])[0], x.grad)

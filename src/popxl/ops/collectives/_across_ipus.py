@@ -60,7 +60,12 @@ def _apply(
     for t, placement in zip(tensors, placements, strict=True):
         t._placement = t._placement or placement
     outputs = ALL_REDUCE.apply(
-        *tensors, op=op, reduces=reduces, reduces_gradients=reduces_gradients, hints={"ipus": placed}
+        *tensors,
+        op=op,
+        reduces=reduces,
+        reduces_gradients=reduces_gradients,
+        hints={"ipus": placed},
+        name=[f"{t.name}_allreduce" for t in tensors],
     ).outputs
     for output, placement in zip(outputs, placements, strict=True):
         output._placement = placement

@@ -71,7 +71,9 @@ def _gather_grad(op: GradOp, dy: Tensor) -> Tensor:
     return own if own.shape == t.shape else RESHAPE(own, shape=t.shape)
 
 
-ALL_REDUCE = Primitive("ReplicatedAllReduce", like_input, _all_reduce, widen=True, contextual=True)
+ALL_REDUCE = Primitive(
+    "ReplicatedAllReduce", like_input, _all_reduce, widen=True, contextual=True, named_after_input=True
+)
 ALL_REDUCE_ = ALL_REDUCE.as_modifier()
 ALL_GATHER = Primitive(
     "ReplicatedAllGather",
@@ -79,6 +81,7 @@ ALL_GATHER = Primitive(
     _all_gather,
     grad=_gather_grad,
     contextual=True,
+    named_after_input=True,
 )
 SLICE: Primitive = Primitive(
     "ReplicatedReduceScatter",
@@ -86,6 +89,7 @@ SLICE: Primitive = Primitive(
     _own_chunk,
     grad=lambda op, dy: ALL_GATHER(dy, group=op.attrs["group"], shape=op.inputs[0].shape),
     contextual=True,
+    named_after_input=True,
 )
 REDUCE_SCATTER = replace(SLICE, lower=_reduce_scatter, grad=no_gradient, widen=True)
 

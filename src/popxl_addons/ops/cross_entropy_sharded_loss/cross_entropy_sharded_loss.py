@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import popxl
 from popart import popart_exception
 from popxl import ReplicaGrouping, Tensor, TensorSpec
-from popxl.extend import GradOp, Op, Primitive, Scope, divide
+from popxl.extend import GradOp, Op, Primitive, Scope, as_classes, divide, label_slots, report_labels
 from popxl_addons.ops._groups import collective_group
-from popxl_addons.ops._sharded_softmax import Combine, check_shard, row_loss_gradients, row_losses
+from popxl_addons.ops._sharded_softmax import Combine, check_shard, has_label, row_loss_gradients, row_losses
 
 __all__ = ["cross_entropy_sharded_loss"]
 
@@ -32,7 +32,7 @@ def _kept_rows(op: Op, labels: jax.Array, ignored: jax.Array | None) -> tuple[ja
         kept = jnp.ones(labels.shape, bool)
     else:
         # Unsigned labels below the shard's offset have wrapped, and int32 undoes that.
-        kept = labels.astype(jnp.int32) != ignored.astype(jnp.int32).ravel()
+        kept = as_classes(labels) != as_classes(ignored).ravel()
     return kept, jnp.maximum(kept.sum(), 1) if op.attrs["reduction"] == "mean" else 1
 
 
@@ -40,6 +40,9 @@ def _forward(
     scope: Scope, op: Op, logits: jax.Array, labels: jax.Array, ignored: jax.Array | None = None
 ) -> jax.Array:
     kept, divisor = _kept_rows(op, labels, ignored)
+    is_stray = kept & ~has_label(logits, labels, _across_group(scope, op))
+    # Only the first replica's labels are not shifted.
+    report_labels(scope, op, as_classes(labels), is_stray & (scope.replicas.rank(op.attrs["group"]) == 0))
     losses = jnp.where(kept, row_losses(logits, labels, _across_group(scope, op)), 0)
     return (
         losses
@@ -65,7 +68,15 @@ def _gradient(op: GradOp, dy: Tensor) -> Tensor:
     return _LOSS_GRAD(dy, *op.inputs, **op.attrs)
 
 
-_LOSS = Primitive("CrossEntropySharded", _infer, _forward, grad=_gradient, widen=True, contextual=True)
+_LOSS = Primitive(
+    "CrossEntropySharded",
+    _infer,
+    _forward,
+    grad=_gradient,
+    widen=True,
+    contextual=True,
+    slots=lambda op: label_slots(op, op.inputs[0].shape[1] * op.attrs["group"].group_size, is_fatal=False),
+)
 _LOSS_GRAD = Primitive(
     "CrossEntropyShardedGrad",
     lambda dy, logits, *_, **__: logits.spec,
@@ -94,7 +105,8 @@ def cross_entropy_sharded_loss(
         available_memory_proportion: Only recorded.
 
     Every replica of the group gets the same loss. Each needs the loss's whole gradient, which is
-    not summed over them.
+    not summed over them. A label that no replica has gives a loss of 0, as the op is defined to,
+    and a warning that names it.
     """
     operands = [logits, indices]
     if isinstance(ignore_index, Tensor):

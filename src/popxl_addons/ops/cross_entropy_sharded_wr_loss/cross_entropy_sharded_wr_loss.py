@@ -10,8 +10,8 @@ import popxl
 from popart import popart_exception
 from popxl import Tensor, TensorSpec, ops
 from popxl.errors import UndefinedValue
-from popxl.extend import GradOp, Primitive
-from popxl_addons.ops._sharded_softmax import check_shard, row_loss_gradients, row_losses
+from popxl.extend import GradOp, Op, Primitive, Scope, as_classes, label_slots, report_labels
+from popxl_addons.ops._sharded_softmax import check_shard, has_label, row_loss_gradients, row_losses
 
 __all__ = ["cross_entropy_sharded_wr_loss", "handle_ipus"]
 
@@ -31,12 +31,17 @@ def _alone(x: jax.Array, reduce: Callable[..., jax.Array]) -> jax.Array:
     return x
 
 
-def _forward(*operands: jax.Array, ipus: tuple[int, ...]) -> jax.Array:
-    return row_losses(jnp.concatenate(operands[: len(ipus)], axis=1), operands[len(ipus)], _alone)
+def _forward(scope: Scope, op: Op, *operands: jax.Array) -> jax.Array:
+    pieces = len(op.attrs["ipus"])
+    logits, labels = jnp.concatenate(operands[:pieces], axis=1), operands[pieces]
+    report_labels(scope, op, as_classes(labels), ~has_label(logits, labels, _alone))
+    return row_losses(logits, labels, _alone)
 
 
 def _backward(dy: jax.Array, labels: jax.Array, *logits: jax.Array) -> list[jax.Array]:
-    gradient = dy[:, None] * row_loss_gradients(jnp.concatenate(logits, axis=1), labels, _alone)
+    joined = jnp.concatenate(logits, axis=1)
+    dy = jnp.where(has_label(joined, labels, _alone), dy, 0)
+    gradient = dy[:, None] * row_loss_gradients(joined, labels, _alone)
     return jnp.split(gradient, np.cumsum([piece.shape[1] for piece in logits[:-1]], dtype=int), axis=1)
 
 
@@ -46,7 +51,16 @@ def _gradient(op: GradOp, dy: Tensor) -> list[Tensor]:
     return [ops.ipu_copy(piece, ipu, ipus[0]) for piece, ipu in zip(pieces, ipus, strict=True)]
 
 
-_LOSS = Primitive("CrossEntropyShardedWR", _infer, _forward, grad=_gradient, widen=True, same_placement=False)
+_LOSS = Primitive(
+    "CrossEntropyShardedWR",
+    _infer,
+    _forward,
+    grad=_gradient,
+    widen=True,
+    contextual=True,
+    slots=lambda op: label_slots(op, sum(t.shape[1] for t in op.inputs[: len(op.attrs["ipus"])])),
+    same_placement=False,
+)
 _LOSS_GRAD = Primitive(
     "CrossEntropyShardedWRGrad", lambda dy, labels, *logits: [t.spec for t in logits], _backward, widen=True
 )

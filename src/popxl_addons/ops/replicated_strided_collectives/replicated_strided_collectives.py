@@ -38,7 +38,9 @@ def _gather(scope: Scope, op: Op, x: jax.Array) -> jax.Array:
     return joined[: op.output.nelms].reshape(op.output.shape)
 
 
-_ALL_GATHER = Primitive("ReplicatedAllGatherStrided", _gathered_spec, _gather, contextual=True)
+_ALL_GATHER = Primitive(
+    "ReplicatedAllGatherStrided", _gathered_spec, _gather, contextual=True, named_after_input=True
+)
 _ALL_REDUCE = AllReduce("ReplicatedAllReduceStrided", ("add", "mean"))
 
 

@@ -1,4 +1,4 @@
-"""Rotating adjacent pairs of features by angles that depend on the position."""
+"""Rotating pairs of features by angles that depend on the position."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from popart import popart_exception
 from popxl import Tensor, TensorSpec
 from popxl.extend import GradOp, Primitive, like_input
 
-__all__ = ["rotary_pos_embed", "trig_table_constants", "trig_tables"]
+__all__ = ["rotary_pos_embed", "rotary_pos_embed_halves", "trig_table_constants", "trig_tables"]
 
 
 def trig_tables(
@@ -35,7 +35,7 @@ def trig_table_constants(
     return popxl.constant(sin, dtype, name="sin_table"), popxl.constant(cos, dtype, name="cos_table")
 
 
-def _infer(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None, inverse: bool) -> TensorSpec:
+def _infer(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None, **_: bool) -> TensorSpec:
     if t.rank != 4 or sin.rank not in (2, 3) or cos.rank not in (2, 3):
         raise AssertionError(
             "rotary_pos_embed takes (batch, sequence, heads, features) and tables of rank 2 or 3, not "
@@ -60,18 +60,20 @@ def _rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(product), jnp.nan, product)
 
 
-def _lower(x: jax.Array, sin: jax.Array, cos: jax.Array, rotary_dim: int | None, inverse: bool) -> jax.Array:
+def _lower(
+    x: jax.Array, sin: jax.Array, cos: jax.Array, rotary_dim: int | None, halves: bool, inverse: bool
+) -> jax.Array:
     rotated = rotary_dim or x.shape[-1]
     sin, cos = (-sin if inverse else sin)[..., None, :], cos[..., None, :]
-    a, b = x[..., 0:rotated:2], x[..., 1:rotated:2]
+    a, b = jnp.split(x[..., :rotated], 2, axis=-1) if halves else (x[..., 0:rotated:2], x[..., 1:rotated:2])
     first = _rounded_product(a, cos) - _rounded_product(b, sin)
     second = _rounded_product(b, cos) + _rounded_product(a, sin)
-    pairs = jnp.stack([first, second], axis=-1).reshape(*x.shape[:-1], rotated)
+    pairs = jnp.stack([first, second], axis=-2 if halves else -1).reshape(*x.shape[:-1], rotated)
     return jnp.concatenate([pairs, x[..., rotated:]], axis=-1)
 
 
 def _gradient(op: GradOp, dy: Tensor) -> Tensor:
-    return _ROTARY(dy, *op.inputs[1:], rotary_dim=op.attrs["rotary_dim"], inverse=not op.attrs["inverse"])
+    return _ROTARY(dy, *op.inputs[1:], **op.attrs | {"inverse": not op.attrs["inverse"]})
 
 
 _ROTARY = Primitive("RotaryPosEmbed", _infer, _lower, grad=_gradient, widen=True)
@@ -83,4 +85,9 @@ def rotary_pos_embed(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None
     Only the first `rotary_dim` features are rotated; by default, all. The tables are
     `(sequence, rotary_dim / 2)`, with an optional first axis of 1 or `batch`, and get no gradient.
     """
-    return _ROTARY(t, sin, cos, rotary_dim=rotary_dim, inverse=False)
+    return _ROTARY(t, sin, cos, rotary_dim=rotary_dim, halves=False, inverse=False)
+
+
+def rotary_pos_embed_halves(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None = None) -> Tensor:
+    """As `rotary_pos_embed`, but feature i is paired with i + rotary_dim / 2, as in Llama and Dolly."""
+    return _ROTARY(t, sin, cos, rotary_dim=rotary_dim, halves=True, inverse=False)
