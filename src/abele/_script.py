@@ -52,7 +52,9 @@ def _run_as_main(script: str, is_module: bool) -> None:
         runpy.run_path(script, run_name="__main__")
     else:
         # Unlike runpy, Python makes `__file__` absolute and leaves `sys.argv[0]` as it was typed.
-        main = sys.modules["__main__"] = ModuleType("__main__")
+        main = ModuleType("__main__")
+        # What a spawned worker sends back is looked up under the second name.
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         main.__file__ = os.path.abspath(script)
         sys.path.insert(0, str(Path(script).resolve().parent))
         exec(compile(Path(script).read_bytes(), main.__file__, "exec"), vars(main))

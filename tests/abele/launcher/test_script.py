@@ -17,7 +17,9 @@ RUN = [sys.executable, "-m", "abele", "run"]
 
 def abele_run(folder, *arguments, **variables):
     environment = os.environ | variables
-    return subprocess.run([*RUN, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [*RUN, *arguments], cwd=folder, env=environment, capture_output=True, text=True, timeout=300
+    )
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import popart
 import popxl
 from popxl import ops
-from tests.harness import evaluate, op_types
+from tests.harness import evaluate, op_types, run
 
 
 def test_streams_belong_to_the_main_graph(ir):
