@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from popxl import _float8, dtypes
-from popxl._host_data import as_array
+from popxl._host_data import as_array, without_bfloat16
 
 min_scaling_bias = -31
 max_scaling_bias = 31
@@ -100,7 +100,7 @@ def host_fp8_mse_scale(src: np.ndarray, dtype: dtypes.dtype | None = None) -> tu
 
     Any `dtype` but `float8_152` means `float8_143`.
     """
-    array = as_array(src)
+    array = without_bfloat16(as_array(src))
     if array.dtype not in (np.float16, np.float32):
         raise RuntimeError(f"A scale is chosen only for float16 or float32 data, not for {array.dtype}.")
     source = ieee_fp16_denorms if array.dtype == np.float16 else ieee_fp32_no_denorms
@@ -113,7 +113,7 @@ def host_fp8_mse_scale(src: np.ndarray, dtype: dtypes.dtype | None = None) -> tu
 
 def host_fp8_mse_scale_pb(src: Any, dtype: dtypes.dtype | None = None) -> int:
     """Only the scale of `host_fp8_mse_scale`, for float data of any shape and a float8 `dtype`."""
-    array = as_array(src)
+    array = without_bfloat16(as_array(src))
     return host_fp8_mse_scale(
         array.astype(np.float32) if array.dtype == np.float64 else array, _float8.checked(dtype)
     )[1]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16, finfo
 
 from popxl._memory import explaining_failure, require_memory
 
@@ -21,8 +22,15 @@ def as_array(data: Any) -> np.ndarray:
     torch = sys.modules.get("torch")
     if torch and torch.is_tensor(data):
         data = data.detach().cpu()
-        data = (data.float() if data.dtype is torch.bfloat16 else data).numpy()
+        if data.dtype is torch.bfloat16:
+            return data.view(torch.int16).numpy().view(bfloat16)
+        data = data.numpy()
     return np.asarray(data)
+
+
+def without_bfloat16(array: np.ndarray) -> np.ndarray:
+    """`array` as float32 if it is bfloat16, for code that knows only NumPy's own types."""
+    return array.astype(np.float32) if array.dtype == bfloat16 else array
 
 
 def narrowed(array: np.ndarray, target: np.dtype, copy: bool, is_requested: bool) -> np.ndarray:
@@ -31,6 +39,15 @@ def narrowed(array: np.ndarray, target: np.dtype, copy: bool, is_requested: bool
     Programs mark a label to ignore by a negative number, which a cast that `is_requested` may wrap into an
     unsigned type of 32 bits or more. Nor is anything lost by taking integers as others of the same width.
     """
+    # NumPy knows of no overflow in casts from or to bfloat16.
+    if target != bfloat16:
+        array = without_bfloat16(array)
+    elif array.dtype != bfloat16:
+        with np.errstate(over="ignore"):
+            result = np.array(array, dtype=target, order="C")
+        if (overflows := np.isinf(result) & ~np.isinf(array)).any():
+            raise _does_not_fit(array[overflows][0], target)
+        return result
     source = array.dtype
     if target.kind in "iu" and source.kind in "iuf" and array.size and not np.can_cast(source, target):
         least, most = np.iinfo(target).min, np.iinfo(target).max
@@ -53,7 +70,7 @@ def narrowed(array: np.ndarray, target: np.dtype, copy: bool, is_requested: bool
 
 
 def _does_not_fit(value: object, target: np.dtype) -> ValueError:
-    limits: Any = np.iinfo(target) if target.kind in "iu" else np.finfo(target)
+    limits: Any = np.iinfo(target) if target.kind in "iu" else finfo(target)
     least, most = (np.asarray(limit).item() for limit in (limits.min, limits.max))
     return ValueError(f"The value {value} does not fit {target}, which holds {least} to {most}.")
 

@@ -4,6 +4,7 @@ import builtins
 import sys
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
@@ -42,7 +43,12 @@ class dtype:
     @property
     def is_float8(self) -> builtins.bool:
         """Whether this is one of the two 8-bit floating-point formats."""
-        return self._numpy.kind == "V"
+        return self._numpy.names is not None
+
+    @property
+    def is_half_precision(self) -> builtins.bool:
+        """Whether this is float16 or bfloat16, with which ops compute in float32."""
+        return self._name in ("float16", "bfloat16")
 
     @property
     def is_signed(self) -> builtins.bool:
@@ -122,6 +128,7 @@ uint32 = _define("uint32")
 uint64 = _define("uint64")
 float8_143 = _define("float8_143", np_dtype_float8_143)
 float8_152 = _define("float8_152", np_dtype_float8_152)
+bfloat16 = _define("bfloat16", np.dtype(ml_dtypes.bfloat16))
 half = float16 = _define("float16")
 float = float32 = _define("float32")
 double = float64 = _define("float64")

@@ -22,7 +22,7 @@ from popxl._float8_scales import (
     max_scaling_bias,
     min_scaling_bias,
 )
-from popxl._host_data import as_array
+from popxl._host_data import as_array, without_bfloat16
 
 __all__ = [
     "CandidateConfig",
@@ -61,7 +61,7 @@ def host_pow2scale_cast_to_fp8(
     Finite values that are too large give NaN or, without `nan_on_overflow`, the largest of their
     sign. Infinities always give NaN. The result has the structured type `dtype.as_numpy()`.
     """
-    array, dtype = as_array(src), _float8.checked(dtype)
+    array, dtype = without_bfloat16(as_array(src)), _float8.checked(dtype)
     if array.dtype not in [wide.as_numpy() for wide in _WIDE_FLOATS]:
         raise RuntimeError(f"Only float16, float32 or float64 data converts to {dtype}, not {array.dtype}.")
     encoding = _float8.ENCODINGS[dtype]

@@ -61,7 +61,7 @@ def to_numpy(
     if array.size >= _CHECKED_ELEMENTS and (copy or array.dtype != target or not array.flags.c_contiguous):
         require_memory(array.size * np.dtype(target).itemsize, f"A copy of an array of shape {array.shape}")
     if to_float8 and array.dtype != target:
-        if array.dtype.kind != "f":
+        if array.dtype.kind != "f" and array.dtype != dtypes.bfloat16.as_numpy():
             raise TypeError(f"Only float16, float32 or float64 data converts to {dtype}, not {array.dtype}.")
         array = host_pow2scale_cast_to_fp8(array, dtype, log2_scale or 0, nan_on_overflow in (None, True))
     return narrowed(array, np.dtype(target), copy, is_requested=dtype is not None)

@@ -28,6 +28,8 @@ from popxl._ir.tensor import Constant, Tensor, Unconnected
 from popxl._ir.variable import Variable
 from popxl.errors import popart_exception
 
+HALVES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
+
 # Is shown each op, with its operands, as it is lowered.
 OBSERVER: ContextVar[Callable[[Op, Sequence[Value]], None] | None] = ContextVar("observer", default=None)
 
@@ -170,7 +172,7 @@ class Scope:
             operands = [widened(x) if isinstance(x, jax.Array) else x for x in operands]
         results = op.lower(self, operands)
         if rounds_stochastically(op) and results[0].dtype == jnp.float32:
-            results[0] = round_update(results[0], self.state)
+            results[0] = round_update(results[0], op.output.dtype.on_device, self.state)
         return [_conform(value, tensor) for value, tensor in zip(results, self._results(op), strict=True)]
 
     def _evaluate_checked(self, op: Op, operands: list[Value], storage: Storage) -> list[Value]:
@@ -196,8 +198,8 @@ class Scope:
 
 
 def widened(x: jax.Array) -> jax.Array:
-    """`x` as float32 if it is float16, otherwise unchanged."""
-    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+    """`x` as float32 if it is float16 or bfloat16, otherwise unchanged."""
+    return x.astype(jnp.float32) if x.dtype in HALVES else x
 
 
 def _conform(value: Any, tensor: Tensor) -> Value:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from popxl import dtypes
 from popxl._ir.aliasing import storage_roots
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
@@ -19,10 +18,10 @@ def is_passed_in(tensor: Tensor) -> bool:
 
 
 def rounds_stochastically(op: Op) -> bool:
-    """Whether `op` is an update of float16 data in a program that asks for stochastic rounding."""
+    """Whether `op` is an update of 16-bit floats in a program that asks for stochastic rounding."""
     return (
         op.primitive.in_place
-        and op.output.dtype is dtypes.float16
+        and op.output.dtype.is_half_precision
         and op.graph.ir._options.enableStochasticRounding
     )
 

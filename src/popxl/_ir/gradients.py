@@ -113,7 +113,7 @@ def _lower_vjp(
     seeded: Sequence[int],
 ) -> Sequence[jax.Array]:
     def zeros(spec: TensorSpec) -> jax.Array:
-        half = op.primitive.widen and spec.dtype.on_device == jnp.float16
+        half = op.primitive.widen and spec.dtype.is_half_precision
         return jnp.zeros(spec.shape, jnp.float32 if half else spec.dtype.on_device)
 
     read = dict(zip(reads, arrays, strict=False))

@@ -33,7 +33,7 @@ class Primitive:
             with a gradient or None for each, built from PopXL ops. An output that has no gradient
             gives None. Results are summed over broadcast axes and cast to the inputs' dtypes.
             Without a rule, gradients stop here silently.
-        widen: `lower` gets float16 inputs as float32, so that its results are rounded once.
+        widen: `lower` gets float16 and bfloat16 inputs as float32, so that its results are rounded once.
         numeric: It computes with its inputs, so they cannot be float8. `widen` implies this.
         contextual: `lower` is `(scope: Scope, op, *arrays)`, to reach state, replicas or graphs.
         accepts_deferred: `lower` may be given `Deferred` values instead of arrays.

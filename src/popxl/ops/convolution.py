@@ -36,7 +36,9 @@ def _geometry(sliding: Windows, groups: int) -> ConvGeometry:
 
 def _alike(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
     # The kernels widen a pair of float16 operands themselves, a tile at a time.
-    return (first, second) if first.dtype == second.dtype else (widened(first), widened(second))
+    return (
+        (first, second) if first.dtype == second.dtype == jnp.float16 else (widened(first), widened(second))
+    )
 
 
 def _check_divides(channels: int, groups: int) -> None:

@@ -1,10 +1,12 @@
 """Ops that copy, convert, place or allocate a tensor."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from popxl import dtypes
 from popxl._ir.context import CONTEXT, Placement
@@ -38,7 +40,7 @@ def _zeros(spec: TensorSpec) -> jax.Array:
 
 
 IDENTITY = copying("Identity", differentiable=True)
-DETACH = copying("Detach")
+DETACH = replace(copying("Detach"), lower=lax.stop_gradient)
 DETACH_ = DETACH.as_view(lambda new, old: [new])
 IPU_COPY = copying("IpuCopy")
 IO_TILE_COPY = copying("IoTileCopy")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from popxl._compiler.scope import widened
+from popxl._compiler.scope import HALVES, widened
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.gradients import GradOp, vjp
 from popxl._ir.locating import located
@@ -44,9 +44,9 @@ def _add_up(dy: jax.Array, indices: jax.Array, axis: int, extent: int) -> jax.Ar
 
 
 def _add_up_widened(dy: jax.Array, indices: jax.Array, axis: int, extent: int) -> jax.Array:
-    """Float16 is added as float32, because its sum over a frequent index would stop growing."""
+    """Halves are added as float32, because their sum over a frequent index would stop growing."""
     count = indices.size
-    if dy.dtype != jnp.float16 or not 0 < count < extent:
+    if dy.dtype not in HALVES or not 0 < count < extent:
         return _add_up(widened(dy), indices, axis, extent)
     # The sums go in a short table, whose last entry stays zero, so that no large one is widened.
     places, turns = positions(indices, extent), jnp.arange(count, dtype=jnp.int32).reshape(indices.shape)

@@ -63,7 +63,9 @@ def _average(x: jax.Array, sliding: Windows) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _maximum(x: jax.Array, sliding: Windows) -> jax.Array:
-    return _reduce(x, sliding, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min, lax.max)
+    return _reduce(
+        x, sliding, -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min, lax.max
+    )
 
 
 def _taps(x: jax.Array, axis: int, window: Window, fill: float) -> jax.Array:

@@ -8,7 +8,7 @@ from jax import lax
 
 from abele_kernels import dense_matmul
 from popxl import dtypes
-from popxl._compiler.scope import widened
+from popxl._compiler.scope import HALVES, widened
 from popxl._ir.context import CONTEXT
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.gradients import GradOp
@@ -53,15 +53,29 @@ def _is_compressed(value: Value) -> bool:
 
 def _multiply_arrays(lhs: Value, rhs: Value) -> jax.Array:
     left, right = dense(as_stored(lhs)), dense(as_stored(rhs))
-    if not all(x.dtype in (jnp.float32, jnp.float16) for x in (left, right)):
+    if not all(x.dtype == jnp.float32 or x.dtype in HALVES for x in (left, right)):
         return jnp.matmul(widened(dense(lhs)), widened(dense(rhs)), precision=lax.Precision.HIGHEST)
+    if left.dtype == right.dtype and left.dtype in HALVES:
+        return lax.platform_dependent(lhs, rhs, cpu=_multiply_widened, default=_multiply_halves)
+    return _multiply_widened(lhs, rhs)
+
+
+def _multiply_widened(lhs: Value, rhs: Value) -> jax.Array:
+    stored = (dense(as_stored(value)) for value in (lhs, rhs))
+    # The kernel widens float16 itself, a tile at a time.
+    left, right = (x if x.dtype == jnp.float16 else widened(x) for x in stored)
     return dense_matmul(
         left, right, left_transposed=isinstance(lhs, Transposed), right_transposed=isinstance(rhs, Transposed)
     )
 
 
+def _multiply_halves(lhs: Value, rhs: Value) -> jax.Array:
+    """In their own type, which a GPU's tensor cores take, with the sums in float32."""
+    return jnp.matmul(dense(lhs), dense(rhs), preferred_element_type=jnp.float32)
+
+
 def multiply(lhs: Value, rhs: Value) -> jax.Array:
-    """`lhs @ rhs`, through the kernel of a compressed matrix if one of them is that. Float16 is widened."""
+    """`lhs @ rhs`, through the kernel of a compressed matrix if one of them is that. Halves give float32."""
     if isinstance(lhs, Deferred) and _is_compressed(lhs):
         if not _is_compressed(rhs) and (flipped := lhs.transpose((1, 0))):
             rhs = dense(rhs)
@@ -96,7 +110,7 @@ def _matmul(lhs: Value, rhs: Value, output_type: dtypes.dtype | None, by_columns
     if output_type and not isinstance(left, Deferred):
         # Integers would wrap in their own type, before the result is converted.
         wide = jnp.promote_types(left.dtype, output_type.on_device)
-        if (left.dtype, wide) != (jnp.float16, jnp.float32):
+        if not (left.dtype in HALVES and wide == jnp.float32):
             lhs = Transposed(left.astype(wide)) if isinstance(lhs, Transposed) else left.astype(wide)
     return multiply(lhs, rhs)
 

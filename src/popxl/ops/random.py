@@ -32,6 +32,8 @@ def _dropout(x: jax.Array, seed: jax.Array, p: float, shape: Shape | None = None
         return x
     if p >= 1:
         return jnp.zeros_like(x)
+    # In bfloat16 the factor itself would be off by up to 0.4%.
+    x = x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x
     return jnp.where(_uniform(seed, x.shape if shape is None else shape) < p, 0, x * (1 / (1 - p)))
 
 
@@ -50,8 +52,8 @@ def _drawn_spec(seed: Tensor, shape: Shape, dtype: dtypes.dtype, **_: float) -> 
 
 
 def _drawn(seed: jax.Array, shape: Shape, dtype: dtypes.dtype) -> jax.Array:
-    if dtype.on_device.kind != "f":
-        raise popart_exception(f"Random values are float16 or float32, not {dtype.name}. Use ops.cast.")
+    if not jnp.issubdtype(dtype.on_device, jnp.floating):
+        raise popart_exception(f"Random values are floats, not {dtype.name}. Use ops.cast.")
     return _uniform(seed, shape)
 
 

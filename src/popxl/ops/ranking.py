@@ -81,8 +81,8 @@ def _median_grad(op: GradOp, dy: Tensor, _: Tensor | None) -> Tensor:
 def _bins(t: Tensor, levels: tuple[float, ...], absolute: bool) -> TensorSpec:
     if any(not low < high for low, high in pairwise(levels)):
         raise ValueError(f"The levels of a histogram must be strictly increasing, unlike {levels}.")
-    if t.dtype not in (dtypes.float16, dtypes.float32):
-        raise popart_exception(f"A histogram takes float16 or float32, not {t.dtype.name}.")
+    if t.dtype not in (dtypes.float16, dtypes.bfloat16, dtypes.float32):
+        raise popart_exception(f"A histogram takes float16, bfloat16 or float32, not {t.dtype.name}.")
     return TensorSpec((len(levels) + 1,), dtypes.uint32)
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from popxl import dtypes
 from popxl._compiler.rounding import round_update
-from popxl._compiler.scope import Scope, widened
+from popxl._compiler.scope import HALVES, Scope, widened
 from popxl._ir.effects import rounds_stochastically
 from popxl._ir.locating import located
 from popxl._ir.op import Op
@@ -46,15 +46,15 @@ def _sparse_accumulate(scope: Scope, op: Op, *operands: jax.Array) -> jax.Array:
     axis = checked_axis(keywords["axis"], t.ndim)
     before, after = t.shape[:axis], t.shape[axis + 1 :]
     x = fitted(x, (*before, *indices.shape, *after)).reshape(*before, indices.size, *after)
-    x = x.astype(jnp.float32 if t.dtype == jnp.float16 else t.dtype)
+    x = x.astype(jnp.float32 if t.dtype in HALVES else t.dtype)
     x = _scaled(x, keywords["f"]).astype(x.dtype)
     leading, indices = (slice(None),) * axis, positions(indices.reshape(-1), t.shape[axis])
-    if t.dtype != jnp.float16:
+    if t.dtype not in HALVES:
         return t.at[*leading, indices].add(x, mode="drop")
     # Each chosen slice is summed in float32 and rounded once, without converting the rest of `t`.
     distinct, places = jnp.unique(indices, return_inverse=True, size=indices.size, fill_value=t.shape[axis])
     sums = widened(jnp.take(t, distinct, axis, mode="clip")).at[*leading, places].add(x)
-    sums = round_update(sums, scope.state) if rounds_stochastically(op) else sums.astype(t.dtype)
+    sums = round_update(sums, t.dtype, scope.state) if rounds_stochastically(op) else sums.astype(t.dtype)
     return t.at[*leading, distinct].set(sums, mode="drop")
 
 
