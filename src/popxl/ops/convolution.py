@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from abele_kernels import ConvGeometry, conv_data_gradient, conv_weight_gradient, convolve
 from popxl import dtypes
