@@ -55,7 +55,7 @@ def test_stochastic_rounding_keeps_small_updates(ir):
 @pytest.mark.parametrize(("dtype", "name"), [(popxl.float16, "f16"), (popxl.bfloat16, "bf16")])
 def test_a_gpu_is_given_the_halves_themselves(ir, dtype, name):
     store(load((2, 256), dtype)[1] @ load((512, 256), dtype)[1].T)
-    text = Program(ir).trace().lower(lowering_platforms=["cuda"]).as_text()
+    text = Program(ir).trace().lower(lowering_platforms=("cuda",)).as_text()
     (product,) = [line for line in text.splitlines() if "dot_general" in line]
     assert f"(tensor<2x256x{name}>, tensor<256x512x{name}>) -> tensor<2x512xf32>" in product
     assert "HIGHEST" not in product

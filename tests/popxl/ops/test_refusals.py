@@ -126,7 +126,7 @@ FOUND_WHEN_COMPILING = {
         lambda: ops.dynamic_slice(ones(4), ints(2), [0], [1], True),
         lambda: ops.dynamic_slice(ones(4), ints(), [1], [1], True),
     ],
-    "Random values are float16 or float32": [
+    "Random values are floats": [
         lambda: ops.random_uniform(ones(2, dtype="uint32"), (3,), dtype=popxl.int32),
         lambda: ops.random_normal(ones(2, dtype="uint32"), (3,), dtype=popxl.float8_143),
     ],
