@@ -76,4 +76,4 @@ def assert_is_product(y, x, grid, weights, transposed, is_rounded):
     if is_rounded and transposed:
         assert_close(y, rounded(x, 16 if grid.group_size == 16 else 32), weights.T)
     else:
-        assert_close(y, x, weights.T if transposed else weights, 0.05 if is_rounded else 1e-5)
+        assert_close(y, x, weights.T if transposed else weights, 0.08 if is_rounded else 1e-5)

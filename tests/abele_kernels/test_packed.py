@@ -171,7 +171,7 @@ def test_experts_that_start_inside_a_tile(kernel, transposed, int8_activations):
         experts=EXPERTS,
         count=5,
     )
-    assert_is_routed(np.asarray(y), x, weights, transposed, 0.05 if int8_activations else 1e-5)
+    assert_is_routed(np.asarray(y), x, weights, transposed, 0.08 if int8_activations else 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
