@@ -7,15 +7,12 @@ import os
 import signal
 import sys
 import threading
-import time
 from typing import NoReturn
 
-import jax
-
+import popdist
 from abele._script import report_failure, run_script
-from abele.launcher.joining import SILENCE_SECONDS, join
-from popxl._launch import Launch
-from popxl._runtime import instances
+from abele.launcher.joining import join, wait_for_news_of_peers
+from popdist import Launch
 
 
 def main() -> None:
@@ -29,27 +26,17 @@ def main() -> None:
             join(launch, settings["coordinator"], settings["gpu"], settings["is_across_hosts"])
         status = run_script(command, settings["is_module"])
         if not (is_alone or status):
-            instances.meet("exit")
+            popdist.meet("exit")
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except BaseException as error:
-        if _has_lost_a_peer(error):
-            # The peer's launcher or JAX ends this process meanwhile, and they can name the peer.
-            time.sleep(SILENCE_SECONDS + 10)
+        if not is_alone:
+            wait_for_news_of_peers(error, settings["is_across_hosts"])
         report_failure(error)
         status = 1
     if status and not is_alone:
         _leave(status)
     sys.exit(status)
-
-
-def _has_lost_a_peer(error: BaseException | None) -> bool:
-    while error is not None:
-        # A failure that is met while an array is read comes as a ValueError.
-        if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and "Gloo " in str(error):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def _leave(status: int) -> NoReturn:

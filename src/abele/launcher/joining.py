@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,11 +11,14 @@ import jax
 import popdist
 from abele.launcher.job import host_and_port
 from popdist import Launch
+from popxl.errors import poplar_application_runtime_error, poplar_runtime_error
 
 # After this long without a sign of one instance, JAX ends the others. On one machine the launcher sees
 # a death itself, so there an instance may be held up for much longer, as in a debugger.
-SILENCE_SECONDS = 15
+_SILENCE_SECONDS = 15
 _SILENCE_SECONDS_ON_ONE_MACHINE = 3600
+# How long a launcher may take to end the other instances, once it knows of a death.
+_ENDING_SECONDS = 10
 
 
 def join(launch: Launch, coordinator: str, gpu: int | None, is_across_hosts: bool) -> None:
@@ -32,7 +36,7 @@ def join(launch: Launch, coordinator: str, gpu: int | None, is_across_hosts: boo
         launch.instance,
         gpu,
         cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=SILENCE_SECONDS if is_across_hosts else _SILENCE_SECONDS_ON_ONE_MACHINE,
+        heartbeat_timeout_seconds=_SILENCE_SECONDS if is_across_hosts else _SILENCE_SECONDS_ON_ONE_MACHINE,
         coordinator_bind_address=coordinator,
     )
     # The thread that gloo starts takes its scheduling from this one.
@@ -40,6 +44,27 @@ def join(launch: Launch, coordinator: str, gpu: int | None, is_across_hosts: boo
         starter.submit(popdist.listen_for_collectives, address).result()
     # gloo gives up if its first use comes much later in one instance than in another.
     popdist.meet(f"start with {launch.replicas} replicas")
+
+
+def wait_for_news_of_peers(error: BaseException, is_across_hosts: bool) -> None:
+    """Hold back an `error` that may only be the result of another instance's death.
+
+    If it is, a launcher or JAX ends this process meanwhile, and names the instance that failed first.
+    """
+    if may_come_from_a_peer(error):
+        time.sleep(_ENDING_SECONDS + (_SILENCE_SECONDS if is_across_hosts else 0))
+
+
+def may_come_from_a_peer(error: BaseException | None) -> bool:
+    """Whether XLA broke off a run behind `error`, as it does when a collective has lost a member."""
+    while error is not None:
+        # These are about this instance's own program.
+        if isinstance(error, poplar_application_runtime_error | MemoryError):
+            return False
+        if isinstance(error, poplar_runtime_error | jax.errors.JaxRuntimeError):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _wait_for_turns() -> None:

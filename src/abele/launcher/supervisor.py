@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from abele.launcher.job import Job
 from abele.launcher.output import LabelledStream
-from popxl._launch import Launch
+from popdist import Launch
 
 _GRACE_SECONDS = 5
 _POLL_SECONDS = 0.1
