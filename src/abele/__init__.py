@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from abele.generation.stream import Stream
     from abele.loading import load
     from abele.model import Model
+    from abele.model_export.exporting import ExportReport, export
     from abele.quantization.quantizing import LayerReport, QuantizationReport, quantize
     from abele.viewer.report import Report, inspect
 else:
@@ -22,6 +23,7 @@ else:
 __all__ = [
     "AbeleError",
     "Evaluation",
+    "ExportReport",
     "FinetuningReport",
     "Generation",
     "LayerReport",
@@ -30,6 +32,7 @@ __all__ = [
     "Report",
     "Settings",
     "Stream",
+    "export",
     "finetune",
     "inspect",
     "load",

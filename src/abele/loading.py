@@ -15,6 +15,7 @@ from abele.checkpoints import cache
 from abele.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, Checkpoint
 from abele.checkpoints.names import DEFAULT_MODEL, at_revision, local_path, split_revision
 from abele.checkpoints.opening import open_checkpoint, open_float
+from abele.checkpoints.repacking import save_repacked
 from abele.errors import AbeleError
 from abele.generation.generator import USUAL_BATCH, Serving, Variant
 from abele.model import Model
@@ -107,9 +108,9 @@ def adapted(model: Checkpoint, adapter: AdapterFolder) -> Checkpoint:
 
 
 def open_quantised(name: str, progress: Progress) -> Checkpoint:
-    """A model as it is if it is quantised, and otherwise its quantised copy in the cache."""
+    """A model that Abele quantised, or else its copy in the cache, which is quantised or repacked."""
     path, (repository, revision) = local_path(name), split_revision(name)
-    if path and (not path.is_dir() or saved.is_saved(path)):
+    if path and saved.is_saved(path):
         return open_checkpoint(name, progress, bits=4)
     model = open_checkpoint(name, progress, bits=4) if revision and not _is_commit(revision) else None
     # A revision shares the bare name's entry while that is of the same commit.
@@ -122,9 +123,10 @@ def open_quantised(name: str, progress: Progress) -> Checkpoint:
     if cached := cache.opened(entry):
         return cached
     model = model or open_checkpoint(name, progress, bits=4)
-    if model.weights.is_quantised:
+    if isinstance(model.weights, saved.SavedWeights):
         return model
-    return cache.fill(entry, lambda folder: default.save(model, folder, progress))
+    save = save_repacked if model.weights.is_quantised else default.save
+    return cache.fill(entry, lambda folder: save(model, folder, progress))
 
 
 def _is_commit(revision: str) -> bool:

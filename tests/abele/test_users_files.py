@@ -28,7 +28,11 @@ CHAT = [{"role": "user", "content": "Héllo\n第二行"}]
 def behaviour(model):
     """All that the model's results depend on, which is quicker to compare than to compile."""
     network, tokenizer = model._network, model.tokenizer
-    arrays = {name: network.array(name).tobytes() for name in network.arrays()}
+    arrays = {
+        name: x.tobytes()
+        for spec in network.architecture.weights.values()
+        for name, x in network.source.arrays(spec).items()
+    }
     return arrays, network.architecture.epsilon, tokenizer.encode_chat(CHAT), tokenizer.stop_tokens
 
 

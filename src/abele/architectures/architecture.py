@@ -44,6 +44,7 @@ class Architecture(abc.ABC):
     kv_heads: int
     head_width: int
     inner_width: int
+    epsilon: float
 
     def __init__(self, config: Config) -> None:
         self.config = config.with_aliases(self.ALIASES).with_defaults(self.DEFAULTS)

@@ -20,7 +20,6 @@ GPT_ALIASES = {
 
 
 class Gpt(Architecture):
-    epsilon: float
     activation: Activation
 
     def share_width(self, width: int, heads: int) -> None:

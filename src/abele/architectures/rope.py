@@ -1,12 +1,14 @@
 """Rotary position embedding (RoPE), and the ways of scaling it to longer contexts."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from abele.config import Config
 from abele.errors import AbeleError
+
+_NO_SETTINGS = Config({}, "RoPE")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Rope:
         interleaved: A pair is two neighbours, rather than two values that are `len(frequencies)` apart.
         long_frequencies: Those for every token of a sequence that has more than `switch` tokens.
         context: How far the scaling is meant to reach, if the configuration says.
+        settings: What it was made from.
     """
 
     frequencies: tuple[float, ...]
@@ -26,6 +29,11 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
     switch: int | None = None
     context: int = 0
+    settings: Config = field(default=_NO_SETTINGS, compare=False, repr=False)
+
+    @property
+    def base(self) -> float:
+        return self.settings.get("rope_theta", float, 10_000.0)
 
 
 def plain_frequencies(base: float, rotated: int) -> np.ndarray:
@@ -55,6 +63,10 @@ def rope_from(settings: Config, head_width: int, context: int, *, partial: bool 
             f"{settings.source} turns {rotated} values of heads of width {head_width}, "
             "where RoPE needs an even number of them."
         )
+    return replace(_scaled(settings, rotated, context), settings=settings)
+
+
+def _scaled(settings: Config, rotated: int, context: int) -> Rope:
     base = settings.get("rope_theta", float, 10_000.0)
     plain = plain_frequencies(base, rotated)
     original = settings.get("original_max_position_embeddings", int, context)

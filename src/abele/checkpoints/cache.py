@@ -1,6 +1,7 @@
 """Where the quantised form of a float model is kept. An entry can always be made again."""
 
 import contextlib
+import glob
 import hashlib
 import os
 import re
@@ -73,7 +74,14 @@ def drop(entry: Path) -> None:
 
 
 def _listing(folder: Path) -> list[tuple[str, int, int]]:
-    files = sorted(path for pattern in ("*", "*/*.jinja") for path in folder.glob(pattern) if path.is_file())
+    # The parts of a split GGUF file differ only in their numbers.
+    parts = glob.escape(re.sub(r"-\d+-of-\d+\.gguf$", "", folder.name)) + "-*-of-*.gguf"
+    found = (
+        [*folder.glob("*"), *folder.glob("*/*.jinja")]
+        if folder.is_dir()
+        else [folder, *folder.parent.glob(parts)]
+    )
+    files = sorted(path for path in found if path.is_file())
     return [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in files]
 
 

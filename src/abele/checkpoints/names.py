@@ -20,6 +20,19 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return (name, None) if os.path.isabs(name) or local_path(name) else (repository, revision or None)
 
 
+def split_file(name: str) -> tuple[str, str | None]:
+    """A repository on the hub, and the GGUF file or type of "OWNER/NAME/FILE.gguf" or "OWNER/NAME:Q4_0"."""
+    if ":" in name:
+        repository, _, wanted = name.partition(":")
+        return repository, wanted
+    if not name.lower().endswith(".gguf"):
+        return name, None
+    if name.count("/") < 2 or name.startswith(("/", ".", "~")):
+        raise AbeleError(f"There is no file {name}.")
+    owner, repository, file = name.split("/", 2)
+    return f"{owner}/{repository}", file
+
+
 def at_revision(model: str | os.PathLike[str], revision: str | None) -> str:
     """The one name for a model at a `revision`."""
     name = os.fspath(model)

@@ -17,6 +17,7 @@ _VERBS = {
     "quantize": "Quantise a model with care, into a folder.",
     "evaluate": "Report a model's perplexity on a text, and its size.",
     "finetune": "Train a low-rank adapter over a model's frozen weights.",
+    "export": "Write a model for llama.cpp, vLLM or transformers.",
     "run": "Run a PopXL script, in one process or several.",
     "inspect": "Write a page on a PopXL script's graphs, variables, memory and kernels.",
     "devices": "Show the devices, and the kernel in use.",

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-MODEL_HELP = "A folder, or a name on the Hugging Face hub."
+MODEL_HELP = "A folder, a GGUF file, or a name on the Hugging Face hub."
 Model = Annotated[
     str | None, typer.Option(help=MODEL_HELP, show_default=f"the adapter's, or {DEFAULT_MODEL}")
 ]

@@ -14,7 +14,6 @@ from abele.architectures.architecture import Architecture
 from abele.network.layer import REPLICA, MatrixForm
 from abele.network.programs import attached_session
 from abele.network.sharding import Sharding
-from abele.weights.matrix import arrays_in
 from abele.weights.saved import arrays_of
 from abele.weights.source import WeightSource
 from abele.weights.spec import WeightSpec
@@ -119,12 +118,6 @@ class Network:
         """What is equal for blocks that one graph can serve."""
         return self.architecture.attention[layer], *self.matrices(layer).items(), *self.names(layer)
 
-    def arrays(self, spec: WeightSpec) -> dict[str, np.ndarray]:
-        """The arrays of a whole weight, without an adapter, by their names in `variables`."""
-        if not spec.is_matrix:
-            return {spec.name: self.source.vector(spec)}
-        return {f"{spec.name}.{part}": x for part, x in arrays_in(self.source.bands(spec)).items()}
-
     @functools.cached_property
     def _sharding(self) -> Sharding | None:
         return Sharding(self.architecture.weights, self.source, self.replicas) if self.replicas > 1 else None
@@ -140,7 +133,7 @@ class Network:
         key = spec.name, self.source, self.replicas
         with self._storages.lock:
             if key not in stored:
-                stored[key] = _frozen(sharding.arrays(spec) if sharding else self.arrays(spec))
+                stored[key] = _frozen(sharding.arrays(spec) if sharding else self.source.arrays(spec))
         found = {name: (storage, sharding is not None) for name, storage in stored[key].items()}
         if self.adapter and spec.name in self.adapter.terms:
             found |= {name: self._factors[name] for name in (f"{spec.name}.lora_a", f"{spec.name}.lora_b")}

@@ -1,6 +1,6 @@
 """The weights of a model in Hugging Face's layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -52,13 +52,7 @@ class FloatWeights(WeightSource):
     def __init__(self, tensors: TensorFolder, model: Described) -> None:
         self._tensors, self._model = tensors, model
         self._pieces = {name: self._locate(spec) for name, spec in model.weights.items()}
-        forms = (form for spec in model.weights.values() for form in (spec.pieces, *spec.alternatives))
-        used = {tensors.find(model, piece.name) for form in forms for piece in form}
-        for name in tensors.files:
-            if name not in used and not model.is_redundant(name):
-                raise AbeleError(
-                    f"The weights in {tensors.path} have {name}, which config.json does not use."
-                )
+        require_used(tensors, model)
 
     def layout(self, spec: WeightSpec) -> Layout:
         return Layout.whole(Float32(), spec.shape)
@@ -98,17 +92,26 @@ class FloatWeights(WeightSource):
         form = next(
             (f for f in (spec.pieces, *spec.alternatives) if tensors.find(model, f[0].name)), spec.pieces
         )
-        pieces = []
-        for piece in form:
-            if (name := tensors.find(model, piece.name)) is None:
-                raise AbeleError(f"The weights in {tensors.path} lack the tensor {piece.name}.")
-            found, wanted = tensors.files[name].spec(name), piece.shape[:: -1 if spec.transposed else 1]
-            if found.shape != wanted or found.dtype.kind in "iu":
-                raise AbeleError(
-                    f"{name} in {tensors.path} is {found}, where config.json needs floats {wanted}."
-                )
-            pieces.append(Piece(name, piece.shape))
-        return pieces
+        return [located(tensors, model, piece, spec.transposed) for piece in form]
+
+
+def located(tensors: TensorFolder, model: Described, piece: Piece, transposed: bool) -> Piece:
+    """A piece that is stored as floats, under the name that it is stored by."""
+    if (name := tensors.find(model, piece.name)) is None:
+        raise AbeleError(f"The weights in {tensors.path} lack the tensor {piece.name}.")
+    found, wanted = tensors.files[name].spec(name), piece.shape[:: -1 if transposed else 1]
+    if found.shape != wanted or found.dtype.kind in "iu":
+        raise AbeleError(f"{name} in {tensors.path} is {found}, where config.json needs floats {wanted}.")
+    return Piece(name, piece.shape)
+
+
+def require_used(tensors: TensorFolder, model: Described, others: Collection[str] = ()) -> None:
+    """Require that every tensor is a piece of a weight, is known to be redundant, or is among `others`."""
+    forms = (form for spec in model.weights.values() for form in (spec.pieces, *spec.alternatives))
+    used = {tensors.find(model, piece.name) for form in forms for piece in form}
+    for name in tensors.files:
+        if name not in used and name not in others and not model.is_redundant(name):
+            raise AbeleError(f"The weights in {tensors.path} have {name}, which config.json does not use.")
 
 
 def _weight_files(folder: Path) -> list[Path]:

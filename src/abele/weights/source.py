@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from abele.weights.matrix import Band, Layout
+from abele.weights.matrix import Band, Layout, arrays_in
 from abele.weights.spec import WeightSpec
 
 # Small enough that a block and the temporaries of quantising it stay in the processor's cache.
@@ -29,6 +29,12 @@ class WeightSource(abc.ABC):
     @abc.abstractmethod
     def vector(self, spec: WeightSpec) -> np.ndarray:
         """A norm's weight or a bias, in float32."""
+
+    def arrays(self, spec: WeightSpec) -> dict[str, np.ndarray]:
+        """All that holds a weight, by such names as "layers.0.qkv.weight"."""
+        if not spec.is_matrix:
+            return {spec.name: self.vector(spec)}
+        return {f"{spec.name}.{part}": array for part, array in arrays_in(self.bands(spec)).items()}
 
     def rows(self, spec: WeightSpec, start: int, stop: int) -> np.ndarray:
         """Consecutive rows of a matrix, in float32."""

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file, save_file
 import abele
 from abele._progress import silent
 from abele.checkpoints.opening import open_checkpoint
-from abele.network.network import Network
 from abele.weights.formats import Int4
 from abele.weights.matrix import Band
 from tests.abele.adapters import save_in
@@ -32,9 +31,10 @@ def test_it_runs_anywhere_without_the_original(folder, saved, cache):
 
 def test_its_arrays_are_plain_safetensors_that_are_mapped_where_xla_can_use_them(saved):
     model = open_checkpoint(str(saved), silent)
-    network = Network(model.architecture, model.weights)
     arrays = {
-        name: x for spec in model.architecture.weights.values() for name, x in network.arrays(spec).items()
+        name: x
+        for spec in model.architecture.weights.values()
+        for name, x in model.weights.arrays(spec).items()
     }
     for name, expected in load_file(saved / "weights.safetensors").items():
         array = arrays[name]

@@ -1,0 +1,1 @@
+"""Writing a language model in the formats of other programs."""
