@@ -7,6 +7,7 @@ nav:
   - index.md
   - porting.md
   - graphs.md
+  - sessions.md
   - training.md
   - checkpoints.md
   - models.md

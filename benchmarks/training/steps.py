@@ -66,7 +66,7 @@ def gpt2(rounds: int) -> Iterator[Result]:
 def memory(rounds: int) -> Iterator[Result]:
     ours, peer = map(_peak_memory, _TWO_STEPS)
     work = "GPT-2 small, peak memory of a process that takes two steps"
-    yield Result(work, f"{ours / 1e9:.2f} GB", f"PyTorch: {peer / 1e9:.2f} GB", peer / ours, 1)
+    yield Result(work, f"{ours / 1e9:.2f} GB", f"PyTorch: {peer / 1e9:.2f} GB", peer / ours, 1 / 0.8)
 
 
 def _matmuls_alone(network: Network, x: Tensor) -> Tensor:

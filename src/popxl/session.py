@@ -149,10 +149,12 @@ class Session:
         with self._turn():
             if self._was_attached_stack.pop():
                 return
+            has_diverged = self._program.check_finite and exc_type is FloatingPointError
+            fetches = self._fetches_on_exit and not has_diverged
             try:
                 # The other instances may never come to a fetch, so the values wait until all ask for them.
-                if not (exc_type and self._fetches_on_exit and self._program.spread.instances > 1):
-                    self._host.release(self._fetches_on_exit)
+                if not (exc_type and fetches and self._program.spread.instances > 1):
+                    self._host.release(fetches)
             except Exception as error:
                 if not isinstance(exc_value, BaseException):
                     raise

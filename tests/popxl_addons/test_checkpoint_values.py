@@ -133,9 +133,20 @@ def test_views_of_a_memmap_are_loaded_back(tmp_path, file, indexed):
         plain.load_checkpoint(tmp_path / "saved", "none")
         initialise_memmap_dir_from_checkpoint(tmp_path / "saved", tmp_path / "maps")
         assert values(plain) == {"b": 11} and listing(tmp_path / "maps") == [file]
-    (tmp_path / "saved" / "model" / file).write_bytes(bytes(20))
+        (tmp_path / "saved" / "model" / file).write_bytes(bytes(24))
+        with pytest.raises(ValueError, match="checksum"):
+            session.load_checkpoint(tmp_path / "saved")
+    (tmp_path / "saved" / "model" / file).write_bytes(bytes(12))
     with pytest.raises(ValueError, match="too short"):
         session.load_checkpoint(tmp_path / "saved")
+
+
+def test_a_memmap_directory_may_be_under_the_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with popxl.Ir().main_graph:
+        addons.VariableFactory(lambda: np.ones(2, np.float32)).create_tensor("w", memmap_dir="~/maps")
+    assert listing(tmp_path) == ["maps/w.npy"]
 
 
 def test_a_memmap_inside_the_checkpoint_is_not_its_own_copy(tmp_path):
@@ -145,6 +156,25 @@ def test_a_memmap_inside_the_checkpoint_is_not_its_own_copy(tmp_path):
         session.save_checkpoint(tmp_path)
         session.run()
     assert np.fromfile(tmp_path / "model" / "w.npy", np.float32)[0] == 2 and saved(tmp_path) == (1, 1)
+
+
+def test_bfloat16_is_saved_loaded_and_watched_for_nan(tmp_path):
+    def make():
+        ir = popxl.Ir()
+        with ir.main_graph:
+            w = popxl.variable([0.5, 1e30], popxl.bfloat16)
+            w += 1
+        return addons.TaskSession([], [], addons.NamedTensors(w=w), ir=ir)
+
+    with make() as session:
+        session.run()
+    session.save_checkpoint(tmp_path)
+    resumed = make()
+    resumed.load_checkpoint(tmp_path, "error")
+    assert resumed.get_tensor_data(resumed.state.w).tolist() == pytest.approx([1.5, 1e30], rel=2**-8)
+    resumed.write_variable_data(resumed.state.w, np.full(2, np.nan, popxl.bfloat16.as_numpy()))
+    with pytest.raises(FloatingPointError):
+        resumed.save_checkpoint(tmp_path)
 
 
 def test_every_kind_of_variable_is_resumed(tmp_path, monkeypatch):

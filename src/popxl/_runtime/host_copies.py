@@ -42,16 +42,16 @@ class HostCopies:
         self._behind = set(self.variables)
         for variable in self.variables:
             variable._in_sync = False
-        self.are_all_behind, self._run_noticed = True, self._state.last_counters
+        self.are_all_behind, self._run_noticed = True, None
 
     def _notice_runs(self) -> None:
         """A signal's handler can come here between a run and the session's call of `outdate`."""
-        if self._run_noticed is not self._state.last_counters:
+        if not self.are_all_behind and self._run_noticed is not self._state.last_counters:
             self.outdate()
 
     def _mark_current(self, variables: Iterable[Variable]) -> None:
         self._notice_runs()
-        self.are_all_behind = False
+        self.are_all_behind, self._run_noticed = False, self._state.last_counters
         for variable in variables:
             variable._in_sync, variable._matches = True, self._token
             self._behind.discard(variable)

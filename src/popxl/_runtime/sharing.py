@@ -13,7 +13,7 @@ from popxl._compiler.spread import Spread
 from popxl._host_data import aligned_zeros, is_aligned
 from popxl._ir.tensor import Tensor
 from popxl._memory import require_memory
-from popxl._runtime import allocation, instances, shards
+from popxl._runtime import allocation, forks, instances, shards
 from popxl.errors import popart_exception, poplar_runtime_error
 from popxl.shared_storage import SharedStorage
 
@@ -76,6 +76,7 @@ class Placed:
         """What the first replica of each group holds, as flat rows."""
         if not self.is_owned:
             return None
+        forks.refuse_in_child()
         spread, groups = self._layout.spread, self._layout.groups or (0,)
         size = math.prod(self._layout.shape)
         try:

@@ -21,7 +21,7 @@ def path_for(directory: str | os.PathLike[str], name: str) -> Path:
     relative = Path(f"{name}.npy")
     if relative.is_absolute() or ".." in relative.parts:
         raise ValueError(f"The variable name {name!r} leads outside the directory {directory}.")
-    return Path(directory) / relative
+    return Path(directory).expanduser() / relative
 
 
 def open_or_create(

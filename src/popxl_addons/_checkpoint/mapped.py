@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,10 @@ def _position_of(variable: Variable) -> tuple[str, int] | None:
     return None if variable._memmap_arr is None else file_position(variable._memmap_arr)
 
 
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+
+
 class Copies:
     """The mapped files that a save copies into `folder`, and where each variable is in them."""
 
@@ -44,7 +49,7 @@ class Copies:
         is_usable = source.name not in self._taken and source.suffix != ".npz" and source.name[0] != "."
         if not (is_usable and source.exists()) or self._sources.setdefault(source.name, source) != source:
             return False
-        form = {"shape": list(array.shape), "dtype": str(array.dtype)}
+        form = {"shape": list(array.shape), "dtype": str(array.dtype), "crc32": _checksum(array)}
         self._index[name] = {"file": source.name, "offset": position[1]} | form
         return True
 
@@ -66,6 +71,7 @@ class Place:
     offset: int
     shape: tuple[int, ...]
     dtype: str
+    checksum: int | None = None
 
     def read(self, name: str, variable: Variable) -> np.ndarray:
         shape, dtype = variable.shape_on_host, np.dtype(variable.dtype.as_numpy())
@@ -76,7 +82,10 @@ class Place:
         elif not 0 <= self.offset <= self.file.stat().st_size - math.prod(shape) * dtype.itemsize:
             fault = "it is too short"
         else:
-            return np.fromfile(self.file, dtype, math.prod(shape), offset=self.offset).reshape(shape)
+            array = np.fromfile(self.file, dtype, math.prod(shape), offset=self.offset).reshape(shape)
+            if self.checksum in (None, _checksum(array)):
+                return array
+            fault = "its checksum is wrong"
         raise ValueError(
             f"{self.file or self.file_name} cannot be loaded into {name}: {fault}. No variable was changed."
         )
@@ -103,7 +112,9 @@ def copied_files(files: Mapping[str, Path]) -> set[str]:
 def _read_index(files: Mapping[str, Path]) -> dict[str, Place]:
     def place(entry: Mapping[str, Any]) -> Place:
         name = f"{MODEL}/{entry['file']}"
-        return Place(name, files.get(name), int(entry["offset"]), tuple(entry["shape"]), entry["dtype"])
+        return Place(
+            name, files.get(name), int(entry["offset"]), tuple(entry["shape"]), entry["dtype"], entry["crc32"]
+        )
 
     path = files[MAPPED_INDEX]
     try:

@@ -73,6 +73,14 @@ def test_a_read_only_memmap_costs_no_other_variable_its_updates(ir, tmp_path):
     assert session.get_tensor_data(moved) == 4 and np.fromfile(tmp_path / "moved", np.float32) == 2
 
 
+def test_a_run_that_check_finite_stops_does_not_reach_the_file(ir, tmp_path):
+    w = popxl.variable(mapped(tmp_path / "w", [1e38]))
+    w += 3e38
+    with pytest.raises(FloatingPointError), popxl.Session(ir, check_finite=True) as session:
+        session.run()
+    assert np.fromfile(tmp_path / "w", np.float32) == np.float32(1e38)
+
+
 def test_two_variables_cannot_overwrite_each_other_in_a_file(ir, tmp_path):
     data = mapped(tmp_path / "w", [1, 2, 3, 4])
     left, right = popxl.variable(data[:2], name="left"), popxl.variable(data[2:], name="right")
