@@ -212,7 +212,7 @@ class Session:
             # Reading any result waits for the whole run.
             if outputs and io.fixed_counts is not None:
                 return outputs, io.fixed_counts
-            counts = np.asarray(state.last_counters).reshape(program.spread.count, -1)
+            counts = np.array(state.last_counters).reshape(program.spread.count, -1)
         # JAX raises either, by whether the failure comes before or after the call returns.
         except (RuntimeError, ValueError) as error:
             loss = f"\n{LOST}" if state.check_for_loss() else ""

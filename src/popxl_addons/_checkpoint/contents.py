@@ -12,8 +12,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+import popxl
 from popxl.tensor import Variable
 
+_BFLOAT16 = popxl.bfloat16.as_numpy()
 _CHUNK = 2**20
 
 
@@ -38,7 +40,7 @@ def holds_a_variable(path: Path) -> bool:
 
 def is_finite(array: np.ndarray) -> bool:
     """Whether `array` has no NaN or infinity."""
-    if array.dtype.kind != "f":
+    if array.dtype.kind != "f" and array.dtype != _BFLOAT16:
         return True
     flat = array.reshape(-1)
     return all(np.isfinite(flat[start : start + _CHUNK]).all() for start in range(0, len(flat), _CHUNK))
@@ -74,7 +76,7 @@ def read_array(path: Path, key: str, variable: Variable) -> np.ndarray:
         zlib.error,
     ) as error:
         raise ValueError(f"{path} cannot be loaded into {key}: {error}. No variable was changed.") from error
-    return array
+    return array.view(wanted[1])
 
 
 def _of_all_replicas(variable: Variable) -> tuple[tuple[int, ...], np.dtype] | None:
@@ -86,7 +88,8 @@ def _of_all_replicas(variable: Variable) -> tuple[tuple[int, ...], np.dtype] | N
 def _read_header(member: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read(member)
-    return shape, dtype
+    # NumPy's format has no name for bfloat16, and writes it as two opaque bytes.
+    return shape, np.dtype(_BFLOAT16) if dtype == np.dtype("V2") else dtype
 
 
 def write_session_info(path: Path, info: Mapping[str, Any]) -> None:
