@@ -4,6 +4,9 @@ import pytest
 
 from tests.random_programs.search import PROGRAMS_PER_SESSION, run_session
 
+# Random programs are full of updates that nothing reads.
+pytestmark = pytest.mark.filterwarnings("ignore:The update of .* is lost")
+
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("check", ["state", "straight"])

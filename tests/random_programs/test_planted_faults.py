@@ -9,6 +9,9 @@ from popxl._compiler.storage import Storage
 from popxl.ops import loops
 from tests.random_programs.search import run_session
 
+# Random programs are full of updates that nothing reads.
+pytestmark = pytest.mark.filterwarnings("ignore:The update of .* is lost")
+
 
 def views_go_stale(monkeypatch):
     monkeypatch.setattr(Storage, "_outdate_windows", staticmethod(lambda changed: None))
