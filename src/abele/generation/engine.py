@@ -3,7 +3,9 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,6 +21,9 @@ CHUNK = 64
 STEP_ROWS = 16
 # A run takes as many steps as read this many bytes of weights, so that text still flows.
 _BYTES_A_RUN = 2**31
+
+_Key: TypeAlias = tuple[Callable[[Network, KVCache, int], Program], int]
+_PREFILL, _STEP, _BATCHED_STEP = (prefill_program, CHUNK), (step_program, 1), (step_program, STEP_ROWS)
 
 
 class Clock:
@@ -70,7 +75,7 @@ class Engine:
     def __init__(self, network: Network, cache: KVCache, clock: Clock) -> None:
         self.network, self.cache, self._clock = network, cache, clock
         self.most_steps = min(MOST_STEPS, _BYTES_A_RUN // network.weight_bytes + 1)
-        self._programs: dict[tuple[Callable[..., Program], int], Program] = {}
+        self._programs: dict[_Key, Program] = {}
 
     def kind(self, length: int) -> Kind:
         """That of the slot of a sequence of `length` tokens."""
@@ -84,7 +89,7 @@ class Engine:
 
     def prefill(self, feeds: Sequence[Feed]) -> None:
         """Put up to `CHUNK` tokens into the cache."""
-        program = self._program(prefill_program, CHUNK)
+        program = self._program(_PREFILL)
         self._place(program, feeds)
         program.run()
         for feed in feeds:
@@ -96,9 +101,7 @@ class Engine:
         If each feed has one token, it can go on with those that it draws, for up to `steps` in all. It ends
         early when it draws one of `stops`.
         """
-        program = self._program(
-            step_program, 1 if sum(len(feed.tokens) for feed in feeds) == 1 else STEP_ROWS
-        )
+        program = self._program(_STEP if sum(len(feed.tokens) for feed in feeds) == 1 else _BATCHED_STEP)
         arrays, spans = program.arrays, self._place(program, feeds)
         arrays["limit"][()], arrays["stops"][:], arrays["recent"][:], arrays["options"][:] = steps, -1, -1, 0
         known = [token for token in stops if token < self.network.architecture.vocabulary][:MOST_STOPS]
@@ -115,23 +118,27 @@ class Engine:
             self.cache.pages.append(feed.slot, [*feed.tokens, *result.tokens[: done - 1]])
         return results
 
-    def warm_up(self, everything: bool = False) -> None:
-        """Compile what every reply needs, or `everything`."""
-        self._program(step_program, 1)
-        if everything:
-            self._program(prefill_program, CHUNK)
-            self._program(step_program, STEP_ROWS)
+    def warm_up(self, *, prefill: bool = True, batches: bool = True) -> None:
+        """Compile the step for one token, and what else is asked for."""
+        self._compile([_STEP, *[_PREFILL] * prefill, *[_BATCHED_STEP] * batches])
 
-    def _program(self, build: Callable[..., Program], rows: int) -> Program:
-        if (build, rows) not in self._programs:
-            with self._clock.stopped():
-                # A later one may be compiled in the middle of a line of text.
-                if not self._programs:
-                    self._clock.progress("Compiling", None)
-                self._programs[build, rows] = build(self.network, self.cache, rows)
-                if (build, rows) == (step_program, 1):
-                    self._read_weights()
-        return self._programs[build, rows]
+    def _program(self, key: _Key) -> Program:
+        self._compile([key])
+        return self._programs[key]
+
+    def _compile(self, keys: Sequence[_Key]) -> None:
+        if not (missing := [key for key in keys if key not in self._programs]):
+            return
+        # Instances that share a model must make their sessions in one order.
+        threads = 2 if self.network.replicas == 1 else 1
+        with self._clock.stopped(), ThreadPoolExecutor(threads) as pool:
+            # A later one may be compiled in the middle of a line of text.
+            if not self._programs:
+                self._clock.progress("Compiling", None)
+            programs = pool.map(lambda key: key[0](self.network, self.cache, key[1]), missing)
+            self._programs.update(zip(missing, programs, strict=True))
+            if _STEP in missing:
+                self._read_weights()
 
     def _read_weights(self) -> None:
         """Brings mapped weights into memory, so that no prompt is timed with that."""

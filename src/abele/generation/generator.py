@@ -129,7 +129,7 @@ class Generator:
     def warm_up(self) -> None:
         with self._worker.turn:
             for engine in filter(None, (*self._engines.values(), self._draft)):
-                engine.warm_up(everything=True)
+                engine.warm_up()
 
     def load(self) -> Load:
         running = self._scheduler.running.copy()

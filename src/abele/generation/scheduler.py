@@ -58,7 +58,7 @@ class Scheduler:
             request, spare = self.waiting[0], len(self.running)
             self.running.append(request)
             self.waiting.popleft()
-            request.engine.warm_up()
+            request.engine.warm_up(prefill=request.unread > 0, batches=False)
             length, now = len(request.tokens), self._clock()
             slot = self._cache.pages.open(request.engine.kind(length), request.known, length, spare)
             if slot is None:

@@ -58,3 +58,5 @@ def _discard_pages(_context: Any, result: Any) -> None:
     # The allocator may have recycled them. Linux gives zeros for a discarded page of private memory.
     if _MADVISE(raw.ctypes.data + start, end - start, mmap.MADV_DONTNEED):
         raw[start:end] = 0
+    # Reading a large array in scattered pieces, as attention does, is otherwise bound by the TLB.
+    _MADVISE(raw.ctypes.data + start, end - start, mmap.MADV_HUGEPAGE)
