@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "scratch.h"
 
@@ -14,12 +15,13 @@ namespace {
 struct Stream {
   const Problem& problem;
   Range parts;    // Of kStreamedPositions each, counted from position 0.
-  int64_t first;  // Where its partial results begin. They are (tokens, cache.heads, parts, group).
+  int64_t first;  // Where its partial results begin. They are (cache.heads, parts, queries).
 
   int64_t part_count() const { return parts.end - parts.begin; }
+  int64_t queries() const { return problem.tokens * problem.group; }
 
-  int64_t index_of(int64_t token, int64_t head, int64_t part) const {
-    return first + ((token * problem.cache.heads + head) * part_count() + part - parts.begin) * problem.group;
+  int64_t index_of(int64_t head, int64_t part) const {
+    return first + (head * part_count() + part - parts.begin) * queries();
   }
 };
 
@@ -43,27 +45,30 @@ void merge(const Partial* partials, int64_t count, int64_t stride, int64_t depth
 
 void merge(const Stream& stream, const Partial* partials) {
   const Problem& problem = stream.problem;
-  float* output = problem.output;
-  for (int64_t token = 0; token < problem.tokens; ++token) {
-    const Range parts = parts_of(visible_to(problem, token));
+  for (int64_t query = 0; query < stream.queries(); ++query) {
+    const Range parts = parts_of(visible_to(problem, query / problem.group));
     for (int64_t head = 0; head < problem.cache.heads; ++head) {
-      for (int64_t query = 0; query < problem.group; ++query, output += problem.cache.depth) {
-        merge(partials + stream.index_of(token, head, parts.begin) + query, parts.end - parts.begin,
-              problem.group, problem.cache.depth, output);
-      }
+      merge(partials + stream.index_of(head, parts.begin) + query, parts.end - parts.begin, stream.queries(),
+            problem.cache.depth, problem.output + offset_of(problem, head, query));
     }
   }
 }
 
-// Every token takes its turn while the part is in the processor's cache.
+// Tokens that see the same positions of the part go together.
 void attend_to_part(const Stream& stream, int64_t head, int64_t part, const Routines& routines,
                     Partial* partials) {
-  for (int64_t token = 0; token < stream.problem.tokens; ++token) {
+  const auto seen_by = [&](int64_t token) {
     const Range visible = visible_to(stream.problem, token);
-    const Range positions = {std::max(visible.begin, part * kStreamedPositions),
-                             std::min(visible.end, (part + 1) * kStreamedPositions)};
-    if (positions.begin < positions.end)
-      routines.streamed(stream.problem, token, head, positions, partials + stream.index_of(token, head, part));
+    return std::pair(std::max(visible.begin, part * kStreamedPositions),
+                     std::min(visible.end, (part + 1) * kStreamedPositions));
+  };
+  for (Range tokens = {0, 0}; tokens.end < stream.problem.tokens; tokens.begin = tokens.end) {
+    const auto seen = seen_by(tokens.begin);
+    while (tokens.end < stream.problem.tokens && seen_by(tokens.end) == seen) ++tokens.end;
+    if (seen.first < seen.second) {
+      routines.streamed(stream.problem, tokens, head, {seen.first, seen.second},
+                        partials + stream.index_of(head, part));
+    }
   }
 }
 
@@ -77,7 +82,7 @@ void attend_by_streams(const std::vector<const Problem*>& problems, const Routin
     const Stream& stream = streams.emplace_back(Stream{*problem, parts_of(seen), results});
     first_tasks.push_back(tasks);
     tasks += problem->cache.heads * stream.part_count();
-    results = stream.index_of(problem->tokens, 0, stream.parts.begin);
+    results = stream.index_of(problem->cache.heads, stream.parts.begin);
   }
   const Scratch scratch(results * sizeof(Partial));
   workers.for_each(tasks, [&](int64_t task) {
@@ -101,12 +106,11 @@ void attend_by_tiles(const Problem& problem, const Routines& routines, const Wor
 
 }  // namespace
 
-void attend(const std::vector<Problem>& problems, Isa isa, const Workers& workers) {
+void attend(const std::vector<Problem>& problems, int64_t most_streamed, Isa isa, const Workers& workers) {
   const Routines& routines = routines_of<Routines>(isa);
   std::vector<const Problem*> streamed;
   for (const Problem& problem : problems) {
-    const bool few_queries = problem.tokens == 1 || 2 * problem.tokens * problem.group <= routines.lanes;
-    if (few_queries && problem.cache.depth % routines.lanes == 0) {
+    if (problem.tokens <= most_streamed && problem.cache.depth % routines.lanes == 0) {
       streamed.push_back(&problem);
     } else {
       attend_by_tiles(problem, routines, workers);

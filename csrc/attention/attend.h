@@ -9,6 +9,7 @@
 namespace abele::attention {
 
 // Computes the outputs. Each is the same, bit for bit, for any number of workers and any other problems.
-void attend(const std::vector<Problem>& problems, Isa isa, const Workers& workers);
+// A problem of more than `most_streamed` tokens is cut into tiles.
+void attend(const std::vector<Problem>& problems, int64_t most_streamed, Isa isa, const Workers& workers);
 
 }  // namespace abele::attention

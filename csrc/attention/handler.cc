@@ -21,6 +21,7 @@ struct Call {
   ffi::AnyBuffer queries, slopes, output;
   Paged paged;
   Scoring scoring;
+  int64_t most_streamed;
 };
 
 bool types_agree(const Call& call) {
@@ -78,18 +79,22 @@ ffi::Error attend_batch(const Call& call, const Batch& batch, Isa isa, const Wor
   if (call.output.element_count() == 0) return ffi::Error::Success();
   const double per_pair = 2.0 * batch.size(call.queries, 1) * batch.size(call.queries, 2);
   return batch.for_each(workers, kMultiplicationCost * per_pair * pairs / batch.count(),
-                        [&](int64_t index, const Workers& own) { attend(members[index], isa, own); });
+                        [&](int64_t index, const Workers& own) {
+                          attend(members[index], call.most_streamed, isa, own);
+                        });
 }
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::AnyBuffer slopes, ffi::AnyBuffer keys,
                   ffi::AnyBuffer values, ffi::AnyBuffer scales, ffi::AnyBuffer table, ffi::AnyBuffer slots,
                   ffi::AnyBuffer positions, ffi::AnyBuffer layer, ffi::Result<ffi::AnyBuffer> output,
-                  std::string_view kernel, float scale, float soft_cap, int64_t window) {
+                  std::string_view kernel, float scale, float soft_cap, int64_t window,
+                  int64_t most_streamed) {
   const Call call = {queries,
                      slopes,
                      *output,
                      {keys, values, scales, table, slots, positions, layer},
-                     {scale, soft_cap, nullptr, window}};
+                     {scale, soft_cap, nullptr, window},
+                     most_streamed};
   const std::optional<Isa> isa = find_supported_isa(kernel);
   if (!isa) return refuse(kName, cannot_run(kernel));
   if (window < 1) return refuse(kName, "the window must be at least 1");
@@ -132,6 +137,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(abele_cached_attention, handle,
                                   .Attr<std::string_view>("kernel")
                                   .Attr<float>("scale")
                                   .Attr<float>("soft_cap")
-                                  .Attr<int64_t>("window"));
+                                  .Attr<int64_t>("window")
+                                  .Attr<int64_t>("most_streamed"));
 
 }  // namespace abele::attention

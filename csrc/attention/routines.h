@@ -45,6 +45,12 @@ static constexpr Range visible_to(const Problem& problem, int64_t token) {
   return {end - smaller(end, problem.scoring.window), end};
 }
 
+// Where one of the tokens * group queries that a head of the cache serves is, and its output.
+static constexpr int64_t offset_of(const Problem& problem, int64_t head, int64_t query) {
+  const int64_t group = problem.group;
+  return ((query / group * problem.cache.heads + head) * group + query % group) * problem.cache.depth;
+}
+
 // The keys or values of one head, from some position to the end of its page.
 struct Rows {
   char* entries;
@@ -71,15 +77,16 @@ struct alignas(kCacheLine) Partial {
   float total;
 };
 
+// The most that one call of `streamed` takes.
 constexpr int64_t kStreamedPositions = 256;
 constexpr int kTileVectors = 3;
 
 struct Routines {
   int lanes;
 
-  // For few tokens, and a depth of whole vectors. Writes a Partial for each query that one token has for
-  // one head of the cache, over at most kStreamedPositions.
-  void (*streamed)(const Problem&, int64_t token, int64_t head, Range positions, Partial* partials);
+  // For few tokens, and a depth of whole vectors. `partials` has a place for each of the tokens * group
+  // queries that one head of the cache serves. It writes those of `tokens`, which all see these positions.
+  void (*streamed)(const Problem&, Range tokens, int64_t head, Range positions, Partial* partials);
 
   // For any problem. Writes the output of at most kTileVectors * lanes of the tokens * group queries that
   // one head of the cache serves.

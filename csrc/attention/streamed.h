@@ -1,9 +1,9 @@
-// Attention for one token, straight from the cache. Lanes lie along the depth of a head, and the query heads
-// that share a head of the cache share each read of it. Memory is kept busy throughout: values are fetched
-// while keys are scored, and the next task's keys while values are weighed.
+// Attention for a few tokens, straight from the cache. Lanes lie along the depth of a head, and the queries
+// that share a head of the cache share each read of it. The next task's keys and values are fetched meanwhile.
 #pragma once
 
 #include "attention/cache.h"
+#include "attention/lookahead.h"
 #include "attention/softmax.h"
 
 namespace abele::attention {
@@ -18,66 +18,49 @@ class Streamed {
   using Weights = float[kStreamedPositions + V::kLanes];
 
  public:
-  static void run(const Problem& problem, int64_t token, int64_t head, Range positions, Partial* partials) {
-    for (int64_t first = 0; first < problem.group; first += kMaxQueries) {
-      with_constant<kMaxQueries>(smaller(kMaxQueries, problem.group - first), [&](auto count) {
-        attend<count.value>(problem, token, head, head * problem.group + first, positions, partials + first);
+  static void run(const Problem& problem, Range tokens, int64_t head, Range positions, Partial* partials) {
+    const int64_t end = tokens.end * problem.group;
+    Lookahead ahead(problem, head, positions, visible_to(problem, tokens.begin));
+    for (int64_t first = tokens.begin * problem.group; first < end; first += kMaxQueries) {
+      with_constant<kMaxQueries>(smaller(kMaxQueries, end - first), [&](auto count) {
+        attend<count.value>(problem, first, head, positions, ahead, partials + first);
       });
     }
   }
 
  private:
-  // Rows to prefetch.
-  struct Ahead {
-    const char* entries;
-    int64_t row_bytes;
-  };
-
-  static Ahead ahead_at(const Problem& problem, Part part, int64_t head, int64_t position) {
-    const Rows rows = rows_at(problem.cache, problem.pages, part, head, position);
-    if (rows.scales) {
-      for (int64_t row = 0; row < smaller(rows.count, 64); row += kCacheLine / sizeof(float))
-        prefetch<kSecondLevel>(rows.scales + row, 0);
-    }
-    return {rows.entries, problem.cache.depth * size_of(problem.cache.types[part])};
-  }
-
   template <int kQueries>
-  static void attend(const Problem& problem, int64_t token, int64_t head, int64_t query_head, Range positions,
+  static void attend(const Problem& problem, int64_t first, int64_t head, Range positions, Lookahead& ahead,
                      Partial* partials) {
     const Cache& cache = problem.cache;
     const int64_t count = positions.end - positions.begin, depth = cache.depth;
-    const float* queries = problem.queries + (token * cache.heads * problem.group + query_head) * depth;
-    const Range visible = visible_to(problem, token);
+    const int64_t group = problem.group;
+    const float* queries[kQueries];
+    for (int q = 0; q < kQueries; ++q) queries[q] = problem.queries + offset_of(problem, head, first + q);
 
     alignas(Floats) Weights weights[kQueries];
     with_entry(cache.types[kKeys], [&](auto entry) {
       for_each_page(problem, kKeys, head, positions, [&](const Rows& keys, int64_t before) {
-        const Ahead values = ahead_at(problem, kValues, head, positions.begin + before);
-        score<kQueries, decltype(entry)>(queries, keys, depth, problem.scoring.scale * kLog2E, values, weights,
+        score<kQueries, decltype(entry)>(queries, keys, depth, problem.scoring.scale * kLog2E, ahead, weights,
                                          before);
       });
     });
     for (int q = 0; q < kQueries; ++q) {
-      adjust(weights[q], count, problem.scoring, query_head + q, visible.end - 1 - positions.begin);
+      adjust(weights[q], count, problem.scoring, head * group + (first + q) % group,
+             problem.start + (first + q) / group - positions.begin);
       exponentiate(weights[q], count, partials[q]);
       __builtin_memset(partials[q].weighted, 0, depth * sizeof(float));
     }
 
-    // This thread's next task is likely to be the positions that follow, or the next head's first.
-    const bool is_last = positions.end == visible.end;
-    const int64_t next_head = smaller(head + is_last, cache.heads - 1);
-    const int64_t next = is_last ? visible.begin : positions.end;
     with_entry(cache.types[kValues], [&](auto entry) {
       for_each_page(problem, kValues, head, positions, [&](const Rows& values, int64_t before) {
         for (int q = 0; values.scales && q < kQueries; ++q) {
           for (int64_t row = 0; row < values.count; ++row) weights[q][before + row] *= values.scales[row];
         }
-        const Ahead keys = ahead_at(problem, kKeys, next_head, smaller(next + before, visible.end - 1));
         constexpr int kVectors = kQueries * 5 < V::kRegisters ? 4 : 2;
         for (int64_t d = 0; d < depth; d += kVectors * V::kLanes) {
           with_constant<kVectors>(smaller(kVectors, (depth - d) / V::kLanes), [&](auto vectors) {
-            weigh<kQueries, vectors.value, decltype(entry)>(weights, before, values, depth, d, keys, partials);
+            weigh<kQueries, vectors.value, decltype(entry)>(weights, before, values, depth, d, ahead, partials);
           });
         }
       });
@@ -86,16 +69,15 @@ class Streamed {
 
   // Each query's scores for the keys of one page, which are written from `before` on.
   template <int kQueries, class Entry>
-  static void score(const float* queries, const Rows keys, int64_t depth, float factor, const Ahead values,
-                    Weights* scores, int64_t before) {
+  static void score(const float* const* queries, const Rows keys, int64_t depth, float factor,
+                    Lookahead& ahead, Weights* scores, int64_t before) {
     constexpr int kTogether = kQueries * 5 < V::kRegisters ? 4 : 2;
     const Entry* entries = reinterpret_cast<const Entry*>(keys.entries);
     for (int64_t first = 0; first < keys.count; first += V::kLanes) {
       Floats products[kQueries][V::kLanes];
       for (int key = 0; key < V::kLanes; key += kTogether) {
         const int64_t row = first + key;
-        for (int64_t byte = 0; byte < kTogether * values.row_bytes; byte += kCacheLine)
-          prefetch<kSecondLevel>(values.entries, row * values.row_bytes + byte);
+        ahead.fetch(kTogether * depth * sizeof(Entry));
         Floats sums[kQueries][kTogether] = {};
         for (int64_t d = 0; d < depth; d += V::kLanes) {
           ABELE_UNROLL
@@ -103,7 +85,7 @@ class Streamed {
             const Floats part = load_entries<V>(entries + smaller(row + k, keys.count - 1) * depth + d);
             ABELE_UNROLL
             for (int q = 0; q < kQueries; ++q) {
-              sums[q][k] = V::multiply_add(part, load<Floats>(queries + q * depth + d), sums[q][k]);
+              sums[q][k] = V::multiply_add(part, load<Floats>(queries[q] + d), sums[q][k]);
             }
           }
         }
@@ -179,14 +161,11 @@ class Streamed {
   // Adds kVectors of the values of one page, from `d` on.
   template <int kQueries, int kVectors, class Entry>
   static ABELE_INLINE void weigh(const Weights* weights, int64_t before, const Rows values, int64_t depth,
-                                 int64_t d, const Ahead keys, Partial* partials) {
+                                 int64_t d, Lookahead& ahead, Partial* partials) {
     const Entry* entries = reinterpret_cast<const Entry*>(values.entries) + d;
-    const int64_t first_byte = d * keys.row_bytes / depth;
-    const bool has_two_lines = kVectors * V::kLanes * keys.row_bytes > kCacheLine * depth;
     Floats sums[kQueries][kVectors] = {};
     for (int64_t row = 0; row < values.count; ++row) {
-      prefetch<kSecondLevel>(keys.entries, row * keys.row_bytes + first_byte);
-      if (has_two_lines) prefetch<kSecondLevel>(keys.entries, row * keys.row_bytes + first_byte + kCacheLine);
+      if (row % 8 == 0) ahead.fetch(8 * kVectors * V::kLanes * sizeof(Entry));
       ABELE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = load_entries<V>(entries + row * depth + v * V::kLanes);

@@ -147,9 +147,6 @@ class Tiled {
   static __attribute__((noinline)) void attend(const Problem& problem, int64_t head, Range queries) {
     const Scoring& scoring = problem.scoring;
     const int64_t depth = problem.cache.depth, group = problem.group;
-    const auto offset_of = [&](int64_t query) {
-      return ((query / group * problem.cache.heads + head) * group + query % group) * depth;
-    };
 
     Floats transposed[kMaxDepth][kVectors], output[kMaxDepth][kVectors], weights[kBlockPositions][kVectors];
     Softmax softmax[kVectors] = {};
@@ -158,7 +155,7 @@ class Tiled {
     for (int i = 0; i < kVectors * V::kLanes; ++i) {
       // Lanes past the last query repeat it.
       const int64_t query = smaller(queries.begin + i, queries.end - 1), lane = i % V::kLanes;
-      const float* source = problem.queries + offset_of(query);
+      const float* source = problem.queries + offset_of(problem, head, query);
       for (int64_t d = 0; d < depth; ++d)
         store(reinterpret_cast<float*>(transposed[d]) + i, source[d] * factor);
       const Range visible = visible_to(problem, query / group);
@@ -203,7 +200,7 @@ class Tiled {
       for (int v = 0; v < kVectors; ++v) output[d][v] /= softmax[v].total;
     }
     for (int64_t i = 0; i < queries.end - queries.begin; ++i) {
-      float* target = problem.output + offset_of(queries.begin + i);
+      float* target = problem.output + offset_of(problem, head, queries.begin + i);
       for (int64_t d = 0; d < depth; ++d) target[d] = load<float>(reinterpret_cast<float*>(output[d]) + i);
     }
   }

@@ -54,6 +54,20 @@ def test_sequences_that_share_batches_get_their_own_results(kernel, key_type, va
         np.testing.assert_allclose(output / size, right / size, atol=tolerance, equal_nan=False)
 
 
+@pytest.mark.parametrize("most_streamed", [0, 16])
+def test_a_token_s_result_is_the_same_alone_and_with_others(native_kernel, most_streamed):
+    rng = np.random.default_rng(0)
+    keys, values = rng.standard_normal((2, 9, 1, 2, 64, DEPTH), np.float32)
+    cache = PagedCache(keys, values, rng.uniform(1, 2, (9, 1, 2, 2, 64)).astype(np.float32))
+    q, positions = rng.standard_normal((11, 6, DEPTH), np.float32), np.arange(506, 517, dtype=np.int32)
+
+    def attend(slots):
+        places = Places(np.arange(9, dtype=np.int32)[None], np.int32(slots), positions)
+        return np.asarray(paged_attention(q, cache, places, 0, window=400, most_streamed=most_streamed))
+
+    np.testing.assert_array_equal(attend([0] * 11), sum(attend(row - 1) for row in np.eye(11)))
+
+
 @pytest.mark.parametrize(("slot", "position", "message"), [(3, 0, "slot 3"), (1, 48, "page -1")])
 def test_a_token_with_no_page_is_refused(slot, position, message):
     places = Places(TABLE, np.int32([slot]), np.int32([position]))
@@ -71,4 +85,13 @@ def test_the_handler_checks_its_operands_itself(operand, spoil):
     operands[operand] = spoil(operands[operand])
     handler = jax.ffi.ffi_call(_native.CACHED_ATTENTION, jax.ShapeDtypeStruct(q.shape, q.dtype))
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"do not fit|must be"):
-        np.asarray(handler(*operands, kernel="portable", scale=q.max(), soft_cap=q.max(), window=np.int64(9)))
+        np.asarray(
+            handler(
+                *operands,
+                kernel="portable",
+                scale=q.max(),
+                soft_cap=q.max(),
+                window=np.int64(9),
+                most_streamed=np.int64(4),
+            )
+        )

@@ -14,9 +14,13 @@ from popxl.extend import Primitive
 
 
 class PagedAttention:
-    """Attention through the cache. `tensors` has the cache's variables and the `Places`, by their names."""
+    """Attention through the cache. `tensors` has the cache's variables and the `Places`, by their names.
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    A program takes one of the kernel's routines for all its tokens, so that none depends on who shares its batch.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], is_step: bool) -> None:
+        self._is_step = is_step
         self._tensors = {name: tensors[name] for name in (*PagedCache._fields, *Places._fields)}
 
     def operands(self, layer: int) -> Mapping[str, Tensor]:
@@ -31,6 +35,7 @@ class PagedAttention:
             ops.concat([q, k, v], axis=1),
             **tables,
             interleaved=bool(spec.rope and spec.rope.interleaved),
+            most_streamed=q.shape[0] if self._is_step else 0,
             scale=spec.scale,
             window=spec.window,
             soft_cap=spec.soft_cap,
@@ -48,14 +53,14 @@ def _attend(
     sin: jax.Array | None = None,
     slopes: jax.Array | None = None,
     interleaved: bool,
-    **scoring: Any,
+    **options: Any,
 ) -> list[Any]:
     cache, places, (layer, heads) = PagedCache(*operands[:3]), Places(*operands[3:6]), operands[6:]
     angles = np.zeros((2, len(heads), 0), np.float32) if cos is None else (cos, sin)
     queries, cache = store_in_pages(
         heads, angles[0], angles[1], cache, places, layer, interleaved=interleaved
     )
-    return [paged_attention(queries, cache, places, layer, alibi_slopes=slopes, **scoring), *cache]
+    return [paged_attention(queries, cache, places, layer, alibi_slopes=slopes, **options), *cache]
 
 
 _ATTENTION = Primitive("PagedAttention", _infer, _attend, modifies=lambda *_: (0, 1, 2))

@@ -63,7 +63,7 @@ def prefill_program(network: Network, cache: KVCache, rows: int) -> Program:
     """Only fills the cache, so XLA drops the work that only the logits need."""
 
     def build(network: Network, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        _last_hidden_state(network, tensors)
+        _last_hidden_state(network, tensors, is_step=False)
         return []
 
     return Program(network, cache, build, _batch(cache, rows), {})
@@ -73,7 +73,7 @@ def step_program(network: Network, cache: KVCache, rows: int) -> Program:
     """Gives the outputs of `TAKE_STEPS`."""
 
     def logits(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        stages, x = _last_hidden_state(network, tensors)
+        stages, x = _last_hidden_state(network, tensors, is_step=True)
         return [stages.head(x)]
 
     def build(_: Network, tensors: Mapping[str, Tensor]) -> list[Tensor]:
@@ -98,7 +98,9 @@ def _batch(cache: KVCache, rows: int) -> Shapes:
     return {**each, "table": (min(rows, MOST_SEQUENCES), pages_for(cache.longest))}
 
 
-def _last_hidden_state(network: Network, tensors: Mapping[str, Tensor]) -> tuple[Stages, Tensor]:
+def _last_hidden_state(
+    network: Network, tensors: Mapping[str, Tensor], is_step: bool
+) -> tuple[Stages, Tensor]:
     def without_padding(layer: StoredLayer, role: str, x: Tensor, experts: Tensor | None) -> Tensor:
         """A product skips last rows that are all zeros, and rows that have no expert."""
         slots = layer.tensors.get("slots", tensors["slots"])
@@ -109,7 +111,7 @@ def _last_hidden_state(network: Network, tensors: Mapping[str, Tensor]) -> tuple
         return product(layer, role, x, chosen.reshape(experts.shape))
 
     projector = without_padding if tensors["tokens"].shape[0] > 1 else product
-    stages = Stages(network, tensors, PagedAttention(tensors), projector)
+    stages = Stages(network, tensors, PagedAttention(tensors, is_step), projector)
     positions = stages.positions(tensors["positions"], tensors["lengths"])
     return stages, stages.blocks(stages.embed(tensors["tokens"], positions), positions)
 
