@@ -16,7 +16,7 @@ from popxl.extend import Primitive
 class PagedAttention:
     """Attention through the cache. `tensors` has the cache's variables and the `Places`, by their names.
 
-    A program takes one of the kernel's routines for all its tokens, so that none depends on who shares its batch.
+    A program takes one of the kernel's routines for all tokens, so that none depends on its batch.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], is_step: bool) -> None:
