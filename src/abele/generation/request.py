@@ -46,6 +46,7 @@ class Request:
         self.to_score = len(self.tokens) if on_logits else (len(self.tokens) - 1) * self._scores_prompt
         self._prompt = [Token(self.tokens[0])]
         self._reply: list[Token] = []
+        self._end_token: Token | None = None
         self._cached = self._speculated = 0
         self._started: float | None = None
         self._prompt_seconds = self._decoding_from = self._decoding_seconds = 0.0
@@ -123,8 +124,11 @@ class Request:
         for index, token in enumerate(tokens):
             self.sampler.accept(token)
             self._speculated += were_guessed and index > 0
-            if token not in self.stop_tokens:
-                self._reply.append(Token(token) if top is None else Token.scored(token, logits[index], top))
+            drawn = Token(token) if top is None else Token.scored(token, logits[index], top)
+            if token in self.stop_tokens:
+                self._end_token = drawn
+            else:
+                self._reply.append(drawn)
                 self._text.push(token)
             has_ended = token in self.stop_tokens or self._text.has_stopped or self.sampler.is_complete
             if reason := "stop" if has_ended else None if self.remaining else "length":
@@ -152,6 +156,7 @@ class Request:
                 tuple(token.id for token in self._reply),
                 tuple(self._reply) if self.wants_logprobs else None,
                 tuple(self._prompt) if self._scores_prompt else None,
+                self._end_token,
             )
         )
 

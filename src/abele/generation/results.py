@@ -59,6 +59,7 @@ class Generation:
         token_ids: The reply's tokens, without an end-of-sequence token that ended it.
         logprobs: Those tokens with their log-probabilities, if they were asked for.
         prompt_logprobs: The same for the prompt.
+        end_token: The end-of-sequence token that ended the reply, if one did.
     """
 
     text: str
@@ -73,6 +74,7 @@ class Generation:
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[Token, ...] | None = None
     prompt_logprobs: tuple[Token, ...] | None = None
+    end_token: Token | None = None
 
 
 # A request gives its `PromptScores` if asked, any number of pieces, and then a `Generation` or an error.

@@ -79,6 +79,7 @@ def test_only_the_newer_stop_tokens_end_a_reply_and_not_before_its_least_length(
     model = abele.load(tmp_path / "copy", quantize=False)
     reply, end = model.generate("Hi"), plain.index(stop)
     assert (reply.token_ids, reply.tokens, reply.finish_reason) == (plain[:end], end + 1, "stop")
+    assert reply.end_token.id == stop
     longer = greedy(small.reference, "Hi", 20, min_new_tokens=20, eos_token_id=[stop, 257])
     assert model.generate("Hi", min_tokens=20, max_tokens=20).token_ids == longer
 
