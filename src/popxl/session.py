@@ -194,7 +194,7 @@ class Session:
         arguments = io.to_device(inputs or {}, downcast)
         run_number = np.uint32(self._runs % 2**32) if program.counts_runs else None
         if program.spread.instances > 1:
-            self._agreement.require("run")
+            self._agreement.require_to_run()
         if state.shared.can_change:
             state.shared.take(state.updated, state.fixed)
         self._runs += 1
@@ -304,7 +304,9 @@ class Session:
         self._host.require_current(variables, action)
         if self._host.need_fetching(variables):
             self._host.fetch(to_disk=True)
-        return map(_read_alone, variables)
+        # Every instance takes part in reading these, whether or not it looks at the values.
+        shared = {v: v._storage.read() for v in variables if v._storage}
+        return (shared[v] if v._storage else _read_alone(v) for v in variables)
 
     def write_variable_data(self, tensor: Variable, data: HostScalarTensor) -> None:
         """Set a variable to `data`, of its dtype and `shape_on_host`. The others keep their values."""

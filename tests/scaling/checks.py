@@ -10,6 +10,7 @@ import pytest
 import popart
 import popdist
 import popxl
+import popxl_addons as addons
 from popxl import ops
 from popxl.ops import collectives
 from tests.harness import load, store
@@ -168,12 +169,35 @@ def check_fault(replicas):
         session.run()
 
 
+def check_shared_storage_after_an_exception(replicas):
+    ir, _ = shared_ir(replicas)
+    storage = popxl.SharedStorage(np.arange(replicas, dtype=np.float32))
+    with ir.main_graph:
+        own, count = (
+            popxl.variable(storage, replica_grouping=ir.replica_grouping(group_size=1)),
+            popxl.variable(0),
+        )
+        own += 10
+        count += 1
+    session = addons.TaskSession([], [], addons.NamedTensors(own=own), ir=ir, device_desc="ipu_model")
+    with pytest.raises(KeyError), session:
+        session.run()
+        raise KeyError
+    with tempfile.TemporaryDirectory() as folder:
+        session.save_checkpoint(folder)
+    with session:
+        session.run()
+    assert session.get_tensor_data(count) == 2
+    np.testing.assert_array_equal(storage.read(), np.arange(replicas) + 20)
+
+
 if __name__ == "__main__":
     counts = list(map(int, sys.argv[1:]))
     for count in counts:
         check_collectives(count)
     check_state(counts[0])
     check_host_edits(counts[0])
+    check_shared_storage_after_an_exception(counts[0])
     check_cache(counts[0])
     check_fault(counts[0])
     check_updates_in_place(jax.device_count())

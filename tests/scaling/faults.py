@@ -30,6 +30,10 @@ with session_with("add") as session:
     if fault == "raise":
         show_refusal(lambda: session_with("max" if is_second else "add"))
         show_refusal(session.weights_to_host if is_second else session.run)
+        (variable,) = session.ir.main_graph.variables
+        session.write_variable_data(variable, 2 if is_second else 1)
+        show_refusal(session.run)
+        session.write_variable_data(variable, 3)
     print("running", os.getpid())
     while True:
         session.run()

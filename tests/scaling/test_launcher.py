@@ -43,6 +43,7 @@ def test_instances_that_differ_are_told_and_an_exception_ends_all():
         told = "".join(line for line in process.stdout.splitlines() if line.startswith(label))
         assert len(set(re.findall(r"is about to compile program (\w+)", told))) == 2
         assert re.search(r"instance 0 is about to run.*instance 1 is about to fetch", told)
+        assert "The instances gave different values for t" in told
     assert process.stderr.endswith("[1] KeyError: 'on purpose'\nabele: instance 1 failed with status 1.\n")
     assert_ended(process.stdout)
 

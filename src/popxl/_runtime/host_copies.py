@@ -76,6 +76,7 @@ class HostCopies:
     def upload(self) -> None:
         """Overwrite every variable on the device."""
         log("DEBUG", f"Writing weights from host, {len(self.variables)} in all.")
+        self._agreement.note_upload(self.variables)
         self._park(self._trained)
         self._state.upload()
         for variable in self.variables:
@@ -142,6 +143,7 @@ class HostCopies:
                 return
             if not self._state.check_for_loss():
                 log("DEBUG", f"Writing weights from host, {len(written)} in all.")
+                self._agreement.note_upload(arrays)
                 self._park(v for v in written if v in self._trained)
                 self._state.replace(written)
                 self._mark_current(written)

@@ -1,6 +1,7 @@
 """How a variable's host copy is spread over the replicas, and gathered again."""
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,13 @@ def _rows(variable: Variable) -> np.ndarray:
     """The host copy as one flat row for each group, sharing its memory."""
     groups = variable.replica_grouping.num_groups
     return np.asarray(variable._data).view(variable.dtype.on_device).reshape(groups, variable.nelms)
+
+
+def checksum(variable: Variable, group: int) -> int:
+    """The CRC-32 of what the host copy holds for `group`."""
+    value = zlib.crc32(_rows(variable)[group].view(np.uint8).data)
+    variable._drop_pages()
+    return value
 
 
 def _groups_of(variable: Variable, replicas: Sequence[int]) -> list[int]:

@@ -90,6 +90,7 @@ class Placed:
             if groups.index(group) in held:
                 row[...] = held[groups.index(group)]
         if spread.instances > 1:
+            instances.meet("read a shared storage")
             instances.merge(rows)
         return rows
 
