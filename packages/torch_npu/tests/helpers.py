@@ -86,3 +86,28 @@ def run_python(*arguments, **environment):
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def normal(rng, *shape, dtype=torch.float32):
+    return scattered(rng, npu(rng.normal(size=shape), dtype))
+
+
+def assert_close(tensor, expected, dtype):
+    """Equal to `expected` but for the one rounding to `dtype`."""
+    assert tensor.dtype == dtype
+    tolerance = max(torch.finfo(dtype).eps, 2e-5)
+    found = tensor.detach().cpu().double().numpy()
+    np.testing.assert_allclose(found, np.asarray(expected, np.float64), tolerance, 2e-5, strict=True)
+
+
+def assert_rounds(codes, values, limits=(-128, 127)):
+    """Each code is the nearest to its value, or as near in a tie that float32 cannot resolve."""
+    assert (codes.dtype, codes.shape) == (torch.int8, values.shape)
+    assert (np.abs(codes.cpu().numpy() - np.clip(values, *limits)) < 0.502).all()
+
+
+def assert_dynamic(codes, scale, values):
+    """`codes` and `scale` are the symmetric quantisation of each row of `values`."""
+    expected = np.abs(values).max(axis=-1) / 127
+    assert_close(scale, expected, torch.float32)
+    assert_rounds(codes, values / np.where(expected, expected, 1)[..., None])

@@ -56,3 +56,15 @@ def truncated(scales):
     """float32 values with 11 significant bits, rounded towards zero."""
     mantissa, exponent = np.frexp(scales)
     return np.ldexp(np.trunc(mantissa * 2048) / 2048, exponent).astype(np.float32)
+
+
+def f64(tensor):
+    return tensor.detach().cpu().double().numpy()
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def swiglu(a, b):
+    return a * sigmoid(a) * b

@@ -3,7 +3,13 @@ from pathlib import Path
 
 import torch
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "npu_moe.py"))
+EXAMPLES = Path(__file__).parents[3] / "examples"
+EXAMPLE = runpy.run_path(str(EXAMPLES / "npu_moe.py"))
+
+
+def test_the_decoder_follows_transformers(capsys):
+    runpy.run_path(str(EXAMPLES / "npu_decoder.py"))["main"](["--tokens", "48"])
+    assert 0 < float(capsys.readouterr().out.split()[-1]) < 0.02
 
 
 def test_it_reports_a_small_error(capsys):

@@ -151,9 +151,7 @@ def test_saving_and_copying_keep_values_devices_and_sharing():
     torch.testing.assert_close(safetensors.torch.load(safetensors.torch.save({"x": x}))["x"], matrix())
 
 
-def test_sparse_tensors_and_autocast_are_refused():
+def test_sparse_tensors_are_refused():
     x = matrix().npu()
     with pytest.raises(RuntimeError, match="only dense"):
         x.to_sparse()
-    with torch.autocast("npu"), pytest.raises(RuntimeError, match="autocast is not emulated"):
-        x @ x.T

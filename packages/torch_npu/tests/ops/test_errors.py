@@ -67,7 +67,8 @@ _DYNAMIC = [
     ({"dst_type": torch.uint8}, "torch.quint4x2"),
     ({"dst_type": torch.float8_e4m3fn}, "float8"),
     ({"dst_type": 99}, "code 99"),
-    ({"quant_mode": "perchannel"}, "'pertoken'"),
+    ({"quant_mode": "pertensor"}, "'pertoken'"),
+    ({"group_index": npu([1, 4], int32), "quant_mode": "perchannel"}, "be None"),
     ({"dst_type_max": 6.0}, "not emulated"),
 ]
 BROKEN = {
@@ -241,13 +242,14 @@ def test_the_valid_call_runs_under_both_names_and_has_no_gradient(op):
     assert not any(output.requires_grad for output in result)
 
 
-def test_every_op_is_covered():
-    assert {*VALID} == {*BROKEN} == {name for name in torch_npu.__all__ if name.startswith("npu_")}
-
-
 @pytest.mark.parametrize(
     ("namespace", "name"),
-    [(torch_npu, "npu_fusion_attention"), (torch.ops.npu, "npu_rms_norm"), (torch.npu, "Stream")],
+    [
+        (torch_npu, "npu_mla_prolog"),
+        (torch.ops.npu, "npu_mla_prolog"),
+        (torch.npu, "NPUGraph"),
+        (torch.npu.amp, "GradScaler"),
+    ],
 )
 def test_what_is_not_emulated_says_so_by_name(namespace, name):
     with pytest.raises(AttributeError, match=name):

@@ -7,6 +7,9 @@ import torch
 from torch import UntypedStorage
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from torch_npu._device.accelerator import register_pinning, serve_accelerator_api
+from torch_npu._device.autocast import register_autocast
+from torch_npu._device.compiler import keep_from_inductor
 from torch_npu._device.kernels import register_kernels
 from torch_npu._device.memory import NAME, check_device, device_storage
 
@@ -19,7 +22,9 @@ _LOAD_PRIORITY = 19
 def register_backend(device_module: ModuleType) -> None:
     """Make "npu" a torch device, with `device_module` as `torch.npu`."""
     _setup_privateuseone_for_python_backend(NAME, backend_module=device_module)
-    _libraries.extend(register_kernels())
+    _libraries.extend([*register_kernels(), *register_autocast(), register_pinning()])
+    serve_accelerator_api(device_module)
+    keep_from_inductor()
     torch.serialization.register_package(_LOAD_PRIORITY, lambda storage: None, _restore_storage)
     # A backend written in Python cannot register an allocator, and torch crashes without one.
     UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[method-assign, assignment]

@@ -1,6 +1,7 @@
 """Runs any torch op on device tensors with the host's kernel."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from numbers import Number
 from typing import Any
@@ -11,11 +12,64 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_npu._device.generator import device_stream
-from torch_npu._device.memory import NAME, as_device, as_host, check_device, follow_resize
+from torch_npu._device.memory import DEVICE, HOST, NAME, as_device, as_host, check_device, follow_resize
 
 
 def run_on_host(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Call `op` on the host twins of its arguments, and return its results as device tensors."""
+    return host_kernel(op)(*args, **kwargs)
+
+
+@functools.cache
+def host_kernel(op: OpOverload) -> Callable[..., Any]:
+    """`run_on_host` for one op, with a short path for the plain calls that make up a model."""
+    general = functools.partial(_run_any_call, op)
+    written = [parameter.is_write for parameter in op._schema.arguments]
+    results = [str(result.type) for result in op._schema.returns]
+    in_place = any(written)
+    if any(written[1:]) or results != ["Tensor"] or torch.Tag.nondeterministic_seeded in op.tags:
+        return general
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
+    tensor_positions = [
+        position
+        for position, parameter in enumerate(op._schema.arguments)
+        if "Tensor" in str(parameter.type) and not parameter.kwarg_only
+    ]
+    if any("Tensor" in str(p.type) and p.kwarg_only for p in op._schema.arguments):
+        return general
+    call, in_autocast = op._op, torch._C._is_any_autocast_enabled
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        twins = list(args)
+        for position in tensor_positions:
+            if position >= len(args):
+                break
+            value = args[position]
+            if isinstance(value, Tensor):
+                if value.device != DEVICE or (in_place and position and value is args[0]):
+                    return general(*args, **kwargs)
+                twins[position] = as_host(value)
+            elif isinstance(value, list):
+                if not all(item is None or item.device == DEVICE for item in value):
+                    return general(*args, **kwargs)
+                twins[position] = [None if item is None else as_host(item) for item in value]
+            elif value is not None and not takes_numbers:
+                return general(*args, **kwargs)
+        if in_autocast():
+            return general(*args, **kwargs)
+        if "device" in kwargs:
+            check_device(kwargs["device"])
+            kwargs["device"] = HOST
+        result = call(*twins, **kwargs)
+        if in_place:
+            follow_resize(args[0], twins[0])
+            return args[0]
+        return None if result is None else as_device(result)
+
+    return kernel
+
+
+def _run_any_call(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     args = _numbers_as_tensors(op, args)
     written = list(_checked_outputs(op, args, kwargs))
     twins: dict[int, Tensor] = {}
@@ -23,7 +77,7 @@ def run_on_host(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     def to_host(value: Tensor | torch.device) -> Tensor | torch.device:
         if isinstance(value, torch.device):
             check_device(value)
-            return torch.device("cpu")
+            return HOST
         if value.device.type != NAME:
             return value
         # Kernels recognise `out=x` by identity, so a tensor has one twin however often it is passed.
@@ -32,7 +86,9 @@ def run_on_host(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return twins[id(value)]
 
     host_args, host_kwargs = tree_map_only((Tensor, torch.device), to_host, (args, kwargs))
-    with device_stream() if torch.Tag.nondeterministic_seeded in op.tags else nullcontext():
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    # The twins must not fall under an autocast block that was meant for the host.
+    with device_stream() if is_random else nullcontext(), torch._C._DisableAutocast():
         result = op(*host_args, **host_kwargs)
 
     originals = {}

@@ -1,14 +1,15 @@
 """The device's entries in torch's dispatcher."""
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_npu._device.fallback import run_on_host
-from torch_npu._device.memory import HOST_KEYS, NAME, as_host
+from torch_npu._device.attention import scaled_dot_product_attention
+from torch_npu._device.fallback import host_kernel, run_on_host
+from torch_npu._device.memory import DEVICE, DEVICE_KEY, HOST_KEYS, NAME, as_host
 from torch_npu._device.recurrent import gru_cell, lstm_cell
 
 aten = torch.ops.aten
@@ -35,16 +36,52 @@ _WHOLE_OPS = (
     aten.native_layer_norm.default,
 )
 
+# Common ops whose generic versions would come back to Python several times.
+_SHORTCUT_OPS = (
+    aten.add.Scalar,
+    aten.clone.default,
+    aten.div.Scalar,
+    aten.embedding.default,
+    aten.mul.Scalar,
+    aten.silu_backward.default,
+    aten.slice_backward.default,
+    aten.zeros_like.default,
+)
+
+# A tracer runs these for real to make its constants, and torch cannot reach a fallback from there.
+_CONSTANT_OPS = (
+    aten._local_scalar_dense.default,
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.fill_.Scalar,
+)
+
+
+def _structured_ops() -> list[OpOverload]:
+    """The ops whose generic version allocates a result and then calls their `out=` form."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    names = {*registered("CPU")} & {*registered("CompositeExplicitAutogradNonFunctional")}
+    parts = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
+    return [getattr(getattr(aten, name), overload or "default") for name, _, overload in parts]
+
 
 def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
-    host_source, host_target = (as_host(t) if t.device.type == NAME else t for t in (source, target))
+    host_source, host_target = (as_host(t) if t.device == DEVICE else t for t in (source, target))
     host_target.copy_(host_source)
     return target
 
 
 def _to_copy(tensor: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
+    if tensor.device == DEVICE and options.get("device") in (None, DEVICE):
+        return host_kernel(aten._to_copy.default)(tensor, **options)
     # Copies are always blocking: a non-blocking one would ask for pinned memory.
     return aten._to_copy.default.redispatch(HOST_KEYS, tensor, **options)
+
+
+def _histc(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # Accelerators count integers too, which the host's kernel does not.
+    values = tensor if tensor.is_floating_point() else tensor.double()
+    return run_on_host(aten.histc.default, values, *args, **kwargs).to(tensor.dtype)
 
 
 def _clear(tensor: Tensor) -> Tensor:
@@ -59,31 +96,29 @@ def _can_assign_data(tensor: Tensor, source: Tensor) -> bool:
     )
 
 
-def _refuse_autocast(op: OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError("torch.autocast is not emulated on npu; cast with `.half()` or `.bfloat16()` instead")
-
-
 def register_kernels() -> tuple[torch.library.Library, ...]:
     """Register the kernels, which last as long as the returned libraries."""
     fallbacks = torch.library.Library("_", "IMPL")
-    fallbacks.fallback(run_on_host, "PrivateUse1")
-    fallbacks.fallback(_refuse_autocast, "AutocastPrivateUse1")
+    fallbacks.fallback(run_on_host, DEVICE_KEY)
 
     kernels = torch.library.Library("aten", "IMPL")
-    register = partial(kernels.impl, dispatch_key="PrivateUse1")
+    register = partial(kernels.impl, dispatch_key=DEVICE_KEY)
     for op in _METADATA_OPS:
-        register(op, partial(op.redispatch, HOST_KEYS))
-    for op in _WHOLE_OPS:
-        register(op, partial(run_on_host, op))
+        register(op, partial(op._handle.redispatch_boxed, HOST_KEYS))
+    for op in {*_WHOLE_OPS, *_SHORTCUT_OPS, *_CONSTANT_OPS, *_structured_ops()}:
+        register(op, host_kernel(op))
+    register("record_stream", lambda tensor, stream: None)
     register("_copy_from", _copy_from)
     register("_to_copy", _to_copy)
     register("_efficientzerotensor", torch.zeros)
+    register("histc", _histc)
     register("set_", _clear)
     register("_has_compatible_shallow_copy_type", _can_assign_data)
     # At the autograd key as well, so that their gradients come from the ops that they call.
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+    for key in (DEVICE_KEY, "AutogradPrivateUse1"):
         kernels.impl("_thnn_fused_lstm_cell", lstm_cell, key)
         kernels.impl("_thnn_fused_gru_cell", gru_cell, key)
+        kernels.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
     # torch resolves a lazy conjugate or negation by copying, so the copy must not ask for that itself.
     for key in ("Conjugate", "Negative"):
         kernels.impl("_copy_from", torch.library.fallthrough_kernel, key)

@@ -1,12 +1,16 @@
 """Argument checks. Each names the argument and what was expected; the registry adds the op."""
 
 from collections.abc import Collection, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+
 HALF_FLOATS = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALF_FLOATS)
+INDICES = (torch.int32, torch.int64)
 
 
 class ConstraintError(Exception):
@@ -14,6 +18,11 @@ class ConstraintError(Exception):
 
     def __init__(self, name: str, expected: str, actual: object) -> None:
         super().__init__(f"`{name}` must {expected}, but got {actual}")
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False while an op is traced for its shapes, when its tensors are not the host's twins."""
+    return tensor.is_cpu
 
 
 def check_choice(name: str, value: object, choices: Collection[object], when: str = "") -> None:
@@ -24,6 +33,12 @@ def check_choice(name: str, value: object, choices: Collection[object], when: st
 def check_absent(name: str, value: object, when: str) -> None:
     if value is not None:
         raise ConstraintError(name, f"be None {when}", "a tensor" if isinstance(value, Tensor) else value)
+
+
+def required(name: str, value: T | None, when: str) -> T:
+    if value is None:
+        raise ConstraintError(name, f"be given {when}", None)
+    return value
 
 
 def check_dtype(name: str, tensor: Tensor | None, dtypes: Collection[torch.dtype], when: str = "") -> None:
@@ -52,6 +67,48 @@ def check_matches(name: str, tensor: Tensor | None, other_name: str, other: Tens
     """An optional tensor has the dtype and shape of its companion."""
     check_dtype(name, tensor, [other.dtype], f"like `{other_name}`")
     check_shape(name, tensor, [other.shape], f"like `{other_name}`")
+
+
+def check_tensor(
+    name: str, tensor: Tensor | None, dtypes: Collection[torch.dtype], *shapes: Sequence[int]
+) -> None:
+    """An optional tensor has one of `dtypes` and one of `shapes`."""
+    check_dtype(name, tensor, dtypes)
+    check_shape(name, tensor, shapes)
+
+
+def check_kind(
+    name: str, tensor: Tensor, dtypes: Collection[torch.dtype], least: int, most: int | None
+) -> None:
+    """A tensor has one of `dtypes`, and a rank from `least` to `most`."""
+    check_dtype(name, tensor, dtypes)
+    check_rank(name, tensor, least, most)
+
+
+def check_between(name: str, value: int, least: int, most: int | None = None) -> None:
+    if value < least or (most is not None and value > most):
+        raise ConstraintError(
+            name, f"be {least} or more" if most is None else f"be from {least} to {most}", value
+        )
+
+
+def checked_axis(name: str, axis: int, tensor: Tensor) -> int:
+    """The axis, counted from the front."""
+    check_between(name, axis, -tensor.ndim, tensor.ndim - 1)
+    return axis % tensor.ndim
+
+
+def check_indices(name: str, indices: Tensor, end: int, least: int = 0) -> None:
+    if has_values(indices) and indices.numel():
+        low, high = map(int, indices.aminmax())
+        if low < least or high >= end:
+            expected = f"be in range, at least {least} and below {end}"
+            raise ConstraintError(name, expected, low if low < least else high)
+
+
+def check_distinct(name: str, places: Tensor) -> None:
+    if has_values(places) and (repeats := places.numel() - places.unique().numel()):
+        raise ConstraintError(name, "name each place at most once", f"{repeats} repeated")
 
 
 def _any_of(choices: Collection[object], when: str) -> str:

@@ -33,7 +33,7 @@ def npu_group_quant(
     check_shape("scale", scale, [(len(scale), x.shape[1])], "to match the width of `x`")
     check_dtype("group_index", group_index, [torch.int32, torch.int64])
     check_shape("group_index", group_index, [(len(scale),)], "with one entry for each row of `scale`")
-    check_group_index(group_index, len(x))
+    check_group_index(group_index, x.shape[0])
     check_dtype("offset", offset, [scale.dtype], "like `scale`")
     if offset is not None and offset.numel() != 1:
         raise ConstraintError("offset", "have one element", f"shape {tuple(offset.shape)}")

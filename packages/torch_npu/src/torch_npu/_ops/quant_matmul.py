@@ -7,14 +7,18 @@ from torch import Tensor
 
 from torch_npu._ops.checks import (
     FLOATS,
+    HALF_FLOATS,
     ConstraintError,
     check_absent,
     check_choice,
     check_dtype,
+    check_rank,
     check_shape,
+    check_tensor,
 )
 from torch_npu._ops.operands import matmul_operands
-from torch_npu._ops.quant_param import effective_offset, effective_scale
+from torch_npu._ops.products import exact_product, shifted_int4_product
+from torch_npu._ops.quant_param import effective_offset, effective_scale, whole_scale
 from torch_npu._ops.registry import npu_op
 from torch_npu._ops.rounding import INT8
 
@@ -40,11 +44,8 @@ _MODES = {
     (torch.int32, False): _Mode((torch.float32, torch.bfloat16), (torch.int32,)),
 }
 
-# float32 holds every integer up to 2**24, and so any sum of this many products of int8 values.
-_EXACT_DEPTH = 2**24 // 128**2
 
-
-@npu_op()
+@npu_op(left_out=("x1_dtype", "x2_dtype", "pertoken_scale_dtype", "scale_dtype", "y_scale"))
 def npu_quant_matmul(
     x1: Tensor,
     x2: Tensor,
@@ -66,24 +67,25 @@ def npu_quant_matmul(
     `x1` (..., M, K) and `x2` (..., K, N) are both int8 or both packed int4. `scale` and `offset` run
     along N, and `pertoken_scale` along M. An int32 `bias` is added before scaling and a float one
     after. With `output_dtype=torch.int32` the result is not scaled.
+
+    With int8 `x1`, int4 `x2` and `group_sizes=[0, 0, G]`, it is `((x1 - 8) @ W + offset) * pertoken_scale`,
+    where `W` is `x2` times one int64 row of `scale` for every G rows. Pass `8 * W.sum(0)` as `offset`.
     """
-    for name, value in {
-        "x1_dtype": x1_dtype,
-        "x2_dtype": x2_dtype,
-        "pertoken_scale_dtype": pertoken_scale_dtype,
-        "scale_dtype": scale_dtype,
-        "group_sizes": group_sizes,
-        "y_scale": y_scale,
-    }.items():
-        check_absent(name, value, "(it is not emulated)")
+    if group_sizes is not None and (x1.dtype, x2.dtype) == (torch.int8, torch.int32):
+        check_choice("output_dtype", output_dtype, HALF_FLOATS, "for int8 by int4")
+        check_absent("bias", bias, "for int8 by int4")
+        return _int8_by_int4(x1, x2, scale, offset, pertoken_scale, group_sizes).to(output_dtype)
+    check_absent(
+        "group_sizes", group_sizes, "unless `x1` is int8 and `x2` int4 (other uses are not emulated)"
+    )
     check_dtype("x1", x1, [torch.int8, torch.int32])
-    check_dtype("x2", x2, [x1.dtype], "like `x1`")
+    check_dtype("x2", x2, [x1.dtype], "like `x1`, without `group_sizes`")
     left, right = matmul_operands(most_axes=6, x1=x1, x2=x2)
     output_dtype = output_dtype or torch.int8
     mode = _check_dtypes(output_dtype, scale, offset, pertoken_scale, bias)
     _check_shapes(left, right, scale, offset, pertoken_scale, bias)
 
-    product = _exact_product(left, right)
+    product = exact_product(left, right)
     if bias is not None and bias.dtype == torch.int32:
         product.add_(bias)
     if output_dtype == torch.int32:
@@ -98,14 +100,25 @@ def npu_quant_matmul(
     return values.to(output_dtype)
 
 
-def _exact_product(left: Tensor, right: Tensor) -> Tensor:
-    # In float32 pieces, because torch's integer matmul does not use BLAS.
-    pieces = zip(left.split(_EXACT_DEPTH, dim=-1), right.split(_EXACT_DEPTH, dim=-2), strict=True)
-    products = ((a.float() @ b.float()).int() for a, b in pieces)
-    total = next(products)
-    for product in products:
-        total.add_(product)
-    return total
+def _int8_by_int4(
+    x1: Tensor,
+    x2: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    pertoken_scale: Tensor | None,
+    group_sizes: list[int],
+) -> Tensor:
+    for name, operand in (("x1", x1), ("x2", x2)):
+        check_rank(name, operand, 2, 2)
+    left, right = matmul_operands(x1=x1, x2=x2)
+    depth, width = right.shape
+    if len(group_sizes) != 3 or group_sizes[:2] != [0, 0] or group_sizes[2] < 1 or depth % group_sizes[2]:
+        raise ConstraintError("group_sizes", f"be [0, 0, G], where G divides {depth}", group_sizes)
+    check_tensor("scale", scale, [torch.int64], (depth // group_sizes[2], width))
+    check_tensor("offset", offset, [torch.float32], (width,))
+    check_tensor("pertoken_scale", pertoken_scale, [torch.float32], (left.shape[0], 1))
+    values = shifted_int4_product(left, right, whole_scale(scale), offset)
+    return values if pertoken_scale is None else values.mul_(pertoken_scale)
 
 
 def _check_dtypes(

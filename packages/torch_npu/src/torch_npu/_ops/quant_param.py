@@ -41,6 +41,11 @@ def effective_scale(scale: Tensor) -> Tensor:
     return _scale_bits(scale).view(torch.float32)
 
 
+def whole_scale(scale: Tensor) -> Tensor:
+    """The float32 scale of an int4 weight, for which the chip reads all 32 low bits of an int64."""
+    return scale.int().view(torch.float32) if scale.dtype == torch.int64 else scale.float()
+
+
 def effective_offset(scale: Tensor, offset: Tensor | None) -> Tensor:
     """The float32 offset that the chip applies: `offset` if given, or else the one encoded in `scale`."""
     if offset is not None:

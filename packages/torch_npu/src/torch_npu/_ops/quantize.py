@@ -28,7 +28,7 @@ _DIVIDING_CODE_TYPES = {
 _MULTIPLYING_CODE_TYPES = {torch.qint8: INT8, torch.int8: INT8, torch.quint4x2: INT4, torch.int32: INT4}
 
 
-@npu_op(input="self")
+@npu_op(keywords={"input": "self"})
 def npu_quantize(
     input: Tensor,
     scales: Tensor,

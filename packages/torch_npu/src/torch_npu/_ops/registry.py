@@ -1,70 +1,58 @@
-"""Turns a function of host tensors into `torch.ops.npu.<name>` and `torch_npu.<name>`."""
+"""Turns a function of host tensors into `torch.ops.npu.<name>` and `torch_npu.<name>`.
+
+The function is also the op's fake kernel, so a tracer meets the same refusals. It then gets tensors
+without values, and must ask `has_values` before it reads any.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from torch_npu._device.memory import NAME, as_device, as_host
+from torch_npu._device.memory import DEVICE_KEY, NAME, as_device, as_host
 from torch_npu._ops.checks import ConstraintError
+from torch_npu._ops.gradients import Derivative, autograd_kernel
+from torch_npu._ops.schema import DTYPES_BY_CODE, HostTensor, parameter_list, result_list, written_type
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _LIBRARY = torch.library.Library(NAME, "FRAGMENT")
-
-# A dtype travels as torch's integer code for it. As a `ScalarType`, an unknown code would crash torch.
-_SCHEMA_TYPES: dict[Any, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    torch.dtype: "int",
-    torch.dtype | None: "int?",
-    int: "int",
-    float: "float",
-    bool: "bool",
-    str: "str",
-    list[int] | None: "int[]?",
-    tuple[Tensor, Tensor]: "(Tensor, Tensor)",
-    tuple[Tensor, Tensor, Tensor]: "(Tensor, Tensor, Tensor)",
-}
-_DTYPES_BY_CODE = {
-    0: torch.uint8,
-    1: torch.int8,
-    2: torch.int16,
-    3: torch.int32,
-    4: torch.int64,
-    5: torch.float16,
-    6: torch.float32,
-    7: torch.float64,
-    11: torch.bool,
-    12: torch.qint8,
-    13: torch.quint8,
-    14: torch.qint32,
-    15: torch.bfloat16,
-    16: torch.quint4x2,
-}
+_DTYPE_ANNOTATIONS = (torch.dtype, torch.dtype | None)
 
 
-def npu_op(**schema_names: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Define an op whose schema is the function's signature, with `schema_names` as renames."""
+def npu_op(
+    *,
+    left_out: Collection[str] = (),
+    writes: Sequence[str] = (),
+    derivative: Derivative | None = None,
+    keywords: Mapping[str, str] | None = None,
+    keeps_strides: bool = False,
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Define an op whose schema is the function's signature.
+
+    Parameters in `left_out` accept only their defaults. Those in `writes` are changed in place, and are
+    the result if there is one. `keywords` maps names that `torch_npu.<name>` takes to the schema's.
+    """
+    renames = keywords or {}
 
     def define(function: Callable[P, R]) -> Callable[P, R]:
         name, signature = function.__name__, inspect.signature(function)
-        _LIBRARY.define(name + _schema(signature, schema_names))
-        kernel = functools.partial(_run, function, signature)
-        _LIBRARY.impl(name, kernel, "PrivateUse1")
-        # Registered for the host only to refuse its tensors by name.
-        _LIBRARY.impl(name, kernel, "CPU")
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        kernel = _Kernel(function, signature.parameters, left_out, writes, keeps_strides)
+        parameters = parameter_list(signature, renames, writes)
+        if writes and signature.return_annotation is not None:
+            _define_returning_writes(name, parameters, kernel)
+        else:
+            _define(name, f"{parameters} -> {result_list(signature)}", kernel, derivative)
         op = getattr(torch.ops.npu, name).default
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return op(*args, **{schema_names.get(key, key): value for key, value in kwargs.items()})
+            return op(*args, **{renames.get(key, key): value for key, value in kwargs.items()})
 
         # So that pickles and `help` name the public path.
         call.__module__ = "torch_npu"
@@ -73,41 +61,115 @@ def npu_op(**schema_names: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return define
 
 
-def _schema(signature: inspect.Signature, schema_names: dict[str, str]) -> str:
-    entries: list[str] = []
-    for name, parameter in signature.parameters.items():
-        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in entries:
-            entries.append("*")
-        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        entries.append(f"{_SCHEMA_TYPES[parameter.annotation]} {schema_names.get(name, name)}{default}")
-    return f"({', '.join(entries)}) -> {_SCHEMA_TYPES[signature.return_annotation]}"
+@dataclass(frozen=True)
+class _Kernel:
+    function: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
+    left_out: Collection[str]
+    writes: Sequence[str]
+    keeps_strides: bool
 
-
-def _run(function: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = signature.bind(*args, **kwargs).arguments
-    try:
-        on_host = {name: _host_value(signature.parameters[name], value) for name, value in arguments.items()}
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self.parameters, args, strict=False)) | kwargs
         # A caller's autocast block must not lower the precision of our own matrix products.
         with torch._C._DisableAutocast():
-            return tree_map_only(Tensor, as_device, function(**on_host))
-    except ConstraintError as error:
-        raise RuntimeError(f"{function.__name__}: {error}") from None
+            result = self._call(arguments, as_host, as_device)
+        if self.writes:
+            torch.autograd.graph.increment_version([arguments[name] for name in self.writes])
+        return result
 
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self.parameters, args, strict=False)) | kwargs
+        with torch._C._DisableAutocast():
+            return self._call(arguments, lambda tensor: tensor, lambda tensor: tensor)
 
-def _host_value(parameter: inspect.Parameter, value: Any) -> Any:
-    if value is None and parameter.annotation is Tensor:
-        raise ConstraintError(parameter.name, "be a tensor", None)
-    if isinstance(value, Tensor):
-        if value.device.type != NAME:
-            raise ConstraintError(parameter.name, "be on the npu (use `.npu()`)", f"a {value.device} tensor")
-        if value.is_floating_point() and value.itemsize == 1:
-            raise ConstraintError(
-                parameter.name, "not be float8 or float4, which are not emulated", value.dtype
+    def _call(
+        self, arguments: dict[str, Any], unwrap: Callable[[Tensor], Tensor], wrap: Callable[[Tensor], Tensor]
+    ) -> Any:
+        try:
+            result = self.function(
+                **{name: self._argument(name, value, unwrap) for name, value in arguments.items()}
             )
-        return as_host(value)
-    if value is not None and parameter.annotation in (torch.dtype, torch.dtype | None):
-        if value not in _DTYPES_BY_CODE:
-            expected = "be a dtype that the op takes (float8 and float4 are not emulated)"
-            raise ConstraintError(parameter.name, expected, f"the dtype with code {value}")
-        return _DTYPES_BY_CODE[value]
-    return value
+        except ConstraintError as error:
+            raise RuntimeError(f"{self.function.__name__}: {error}") from None
+        if self.writes:
+            return None
+        if isinstance(result, Tensor):
+            return wrap(result if self.keeps_strides else result.contiguous())
+        return type(result)(wrap(item.contiguous()) if isinstance(item, Tensor) else item for item in result)
+
+    def _argument(self, name: str, value: Any, unwrap: Callable[[Tensor], Tensor]) -> Any:
+        parameter = self.parameters[name]
+        if parameter.default is None and isinstance(value, list) and not value:
+            return None
+        if name in self.left_out:
+            if isinstance(value, Tensor | list) or value not in (None, parameter.default):
+                found = (
+                    "a tensor"
+                    if isinstance(value, Tensor)
+                    else "a list"
+                    if isinstance(value, list)
+                    else value
+                )
+                raise ConstraintError(
+                    name, f"be {parameter.default!r} (other values are not emulated)", found
+                )
+            return parameter.default
+        if value is None:
+            if parameter.annotation is Tensor or parameter.annotation is HostTensor:
+                raise ConstraintError(name, "be a tensor", None)
+            return None
+        if parameter.annotation is HostTensor:
+            if value.device.type == NAME:
+                raise ConstraintError(name, "be on the host (use `.cpu()`)", f"a {value.device} tensor")
+            return value
+        if isinstance(value, Tensor):
+            return unwrap(_checked_tensor(name, value))
+        if isinstance(value, list):
+            return [unwrap(_checked_tensor(name, v)) if isinstance(v, Tensor) else v for v in value]
+        if parameter.annotation in _DTYPE_ANNOTATIONS:
+            if value not in DTYPES_BY_CODE:
+                expected = "be a dtype that the op takes (float8 and float4 are not emulated)"
+                raise ConstraintError(name, expected, f"the dtype with code {value}")
+            return DTYPES_BY_CODE[value]
+        return value
+
+
+def _checked_tensor(name: str, tensor: Tensor) -> Tensor:
+    if not (tensor.is_meta or tensor.device.type == NAME):
+        raise ConstraintError(name, "be on the npu (use `.npu()`)", f"a {tensor.device} tensor")
+    if tensor.is_floating_point() and tensor.itemsize == 1:
+        raise ConstraintError(name, "not be float8 or float4, which are not emulated", tensor.dtype)
+    return tensor
+
+
+def _define(name: str, schema: str, kernel: _Kernel, derivative: Derivative | None = None) -> Any:
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+    op = getattr(torch.ops.npu, name).default
+    _LIBRARY.impl(name, kernel.run, DEVICE_KEY)
+    # Registered for the host only to refuse its tensors by name.
+    _LIBRARY.impl(name, kernel.run, "CPU")
+    torch.library.register_fake(op, kernel.trace, lib=_LIBRARY)
+    if derivative is None:
+        _LIBRARY.impl(name, functools.partial(_without_gradients, op), "Autograd")
+    else:
+        _LIBRARY.impl(name, autograd_kernel(op, inspect.signature(kernel.function), derivative), "Autograd")
+    return op
+
+
+def _without_gradients(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args, **kwargs)
+
+
+def _define_returning_writes(name: str, parameters: str, kernel: _Kernel) -> None:
+    """torch can compile a write only in an op that returns no argument, so the public op wraps one."""
+    write = _define(f"_{name.rstrip('_')}_write", f"{parameters} -> ()", kernel)
+
+    def write_and_return(*args: Any, **kwargs: Any) -> Any:
+        write(*args, **kwargs)
+        return args[0] if len(kernel.writes) == 1 else args[: len(kernel.writes)]
+
+    results = ", ".join(map(written_type, kernel.writes))
+    _LIBRARY.define(f"{name}{parameters} -> ({results})", tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, write_and_return, "CompositeImplicitAutograd")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_npu._ops.checks import ConstraintError, has_values
 from torch_npu._ops.packing import PER_WORD, check_packable, pack_int4
 
 
@@ -26,6 +27,8 @@ class CodeType:
 
     def round_into(self, values: Tensor, codes: Tensor) -> Tensor:
         """Round to nearest even, saturate, and take NaN as 0. Uses `values` as scratch space."""
+        if not has_values(values):
+            return codes
         if self.high > 2**24:
             # float32 cannot hold the upper limit. Widening after the arithmetic changes no value.
             values = values.double()
@@ -35,6 +38,17 @@ class CodeType:
     def round(self, name: str, values: Tensor) -> Tensor:
         """`round_into` a new tensor."""
         return self.round_into(values, self.allocate(name, values))
+
+    def round_dynamically(self, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes, and the scale that takes each row's largest magnitude to the highest code.
+
+        Uses `values` as scratch space.
+        """
+        if values.shape[-1] == 0:
+            raise ConstraintError(name, "have rows that are not empty", "rows of no elements")
+        scale = values.abs().amax(dim=-1) / self.high
+        # A row of zeros becomes NaN here, which rounds to 0.
+        return self.round(name, values.div_(scale[..., None])), scale
 
 
 INT4 = CodeType(-8, 7, torch.int32, packed=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import ConstraintError
+from torch_npu._ops.checks import ConstraintError, has_values
 
 # 1 MiB of float32: every pass after the first stays in cache, yet outweighs the cost of its call.
 BLOCK_ELEMENTS = 2**18
@@ -13,6 +13,8 @@ BLOCK_ELEMENTS = 2**18
 
 def check_group_index(group_index: Tensor, row_count: int) -> None:
     """Check that a non-empty vector holds the end rows of groups that cover every row."""
+    if not has_values(group_index):
+        return
     if group_index[0] < 0:
         raise ConstraintError("group_index", "not be negative", int(group_index[0]))
     falls = (group_index[1:] < group_index[:-1]).nonzero()
@@ -33,7 +35,7 @@ def scaled_blocks(
     Without `group_index`, `scales` is one vector for all rows. Every block is yielded in the same
     buffer, which the caller may overwrite.
     """
-    if matrix.numel() == 0:
+    if not has_values(matrix) or matrix.numel() == 0:
         return
     row_count, width = matrix.shape
     height = min(row_count, max(1, BLOCK_ELEMENTS // width))

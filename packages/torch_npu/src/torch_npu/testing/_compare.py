@@ -1,6 +1,7 @@
 """The comparisons behind `TestCase`. Each returns a description of the first difference, or None."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from numbers import Number
 from typing import Any
 
@@ -13,6 +14,9 @@ _NUMERIC = (Tensor, np.ndarray, np.bool_, Number)
 
 def absolute_difference(x: Any, y: Any, tolerance: float) -> str | None:
     """Compare numbers within `tolerance` and anything else exactly, looking inside containers."""
+    if isinstance(x, torch.Size | Enum) or isinstance(y, torch.Size | Enum):
+        # Shapes and layout numbers are never merely close.
+        tolerance = 0
     if isinstance(x, Mapping) and isinstance(y, Mapping):
         if x.keys() != y.keys():
             return f"keys differ: {list(x)} and {list(y)}"

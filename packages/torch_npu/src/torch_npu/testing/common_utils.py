@@ -11,7 +11,7 @@ import torch
 
 import torch_npu
 
-__all__ = ["SupportedDevices", "create_common_tensor", "get_npu_device"]
+__all__ = ["SkipIfNotGteCANNVersion", "SupportedDevices", "create_common_tensor", "get_npu_device"]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -39,6 +39,22 @@ class SupportedDevices:
             return test(*args, **kwargs)
 
         return run_if_supported
+
+
+class SkipIfNotGteCANNVersion:
+    """Decorates a test, to skip it if the toolkit is older than `base_version`."""
+
+    def __init__(self, base_version: str, module: str = "CANN") -> None:
+        self.base_version, self.module = base_version, module
+
+    def __call__(self, test: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(test)
+        def run_if_recent(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            if not torch_npu.npu.utils._is_gte_cann_version(self.base_version, self.module):
+                raise unittest.SkipTest(f"The test needs {self.module} {self.base_version} or later")
+            return test(*args, **kwargs)
+
+        return run_if_recent
 
 
 def _chip_family(name: str) -> str:

@@ -19,6 +19,12 @@ def run_tests() -> None:
     unittest.main()
 
 
+def _seed() -> None:
+    seed = int(os.environ.get("SEED") or 666)
+    torch.manual_seed(seed)
+    random.seed(seed)
+
+
 class TestCase(unittest.TestCase):
     """Selects the device, seeds each test, and compares tensors wherever they are."""
 
@@ -31,11 +37,14 @@ class TestCase(unittest.TestCase):
         cls.npu_device = get_npu_device()
         torch_npu.npu.set_device(cls.npu_device)
 
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        # Here too, since a subclass may replace `setUp` without calling ours.
+        _seed()
+        return super().run(result)
+
     def setUp(self) -> None:
         super().setUp()
-        seed = int(os.environ.get("SEED") or 666)
-        torch.manual_seed(seed)
-        random.seed(seed)
+        _seed()
 
     def assertEqual(  # type: ignore[override]
         self, x: Any, y: Any, prec: float | str | None = None, message: str | None = None, *, msg: Any = None
