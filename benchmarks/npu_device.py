@@ -44,11 +44,8 @@ def read_prompt(model: Any, tokens: torch.Tensor) -> None:
     model(tokens)
 
 
-@torch.no_grad()
 def decode(model: Any, tokens: torch.Tensor) -> None:
-    cache = None
-    for token in tokens[:, :NEW_TOKENS].split(1, dim=1):
-        cache = model(token, past_key_values=cache).past_key_values
+    model.generate(tokens[:, :1], min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, pad_token_id=0)
 
 
 def train(model: Any, tokens: torch.Tensor) -> None:

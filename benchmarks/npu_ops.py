@@ -19,6 +19,7 @@ import torch_npu
 
 TOKENS, WIDTH, HIDDEN, EXPERTS, PICKS, HEADS, KV_HEADS, HEAD = 512, 1024, 512, 32, 8, 16, 8, 64
 SLOTS, SEQUENCES, BLOCK = TOKENS * PICKS, 16, 128
+BATCH_SECONDS = 0.02
 
 # A label, whose first word names the op; the op's call on the device; and the plain expression.
 Case = tuple[str, Callable[[], Any], Callable[[], Any]]
@@ -293,13 +294,16 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    seconds = partial(timeit.timeit, number=1, timer=time.process_time)
+    seconds = partial(timeit.timeit, timer=time.process_time)
 
     print("| Op | Here (ms) | Plain PyTorch (ms) | Ratio |\n|---|---|---|---|")
     for cases in (layer_cases, quantiser_cases, product_cases, routing_cases, attention_cases, cache_cases):
         for label, op, plain in cases():
             if any(part in label for part in options.only):
-                pairs = [(seconds(op), seconds(plain)) for _ in range(options.repeats)]
+                number = max(1, round(BATCH_SECONDS / seconds(plain, number=1)))
+                pairs = [
+                    [seconds(f, number=number) / number for f in (op, plain)] for _ in range(options.repeats)
+                ]
                 ours, peer = map(min, zip(*pairs, strict=True))
                 print(f"| {label} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {ours / peer:.2f} |", flush=True)
 

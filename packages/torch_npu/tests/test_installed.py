@@ -1,4 +1,4 @@
-"""transformers imports `torch_npu` whenever it is installed. Turned off, it changes no result."""
+"""transformers imports `torch_npu` whenever it is installed. Host results must not change."""
 
 import json
 import shutil
@@ -16,16 +16,16 @@ config = LlamaConfig(
 )
 model, tokens = LlamaForCausalLM(config), torch.randint(3, 32, (2, 5))
 padding = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]])
-additive = torch.randn(2, 1, 5, 5)
+additive = torch.full((2, 1, 5, 5), -torch.inf).triu(1)
 results = [model(tokens, attention_mask=mask).logits for mask in (None, padding, additive)]
 results.append(model.generate(tokens, attention_mask=padding, max_new_tokens=4, do_sample=True))
 model.gradient_checkpointing_enable()
 model(tokens, labels=tokens).loss.backward()
-results.append(model.lm_head.weight.grad)
+torch.optim.AdamW(model.parameters()).step()
+results.append(model.lm_head.weight)
 results.extend(torch.utils.data.DataLoader(tokens, shuffle=True, pin_memory=True))
 print(json.dumps({
     "available": is_torch_npu_available(),
-    "imported": hasattr(torch, "npu"),
     "results": [result.tolist() for result in results],
 }))
 """
@@ -38,9 +38,9 @@ def test_transformers_gives_the_same_results_on_the_host(tmp_path):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: abele-npu\nVersion: 0.1.0\n")
     (record / "top_level.txt").write_text("torch_npu\n")
 
-    installed = json.loads(run_python("-c", PROGRAM, PYTHONPATH=str(tmp_path), ABELE_NPU_AVAILABLE="0"))
+    installed = json.loads(run_python("-c", PROGRAM, PYTHONPATH=str(tmp_path), ABELE_NPU_AVAILABLE=""))
     absent = json.loads(run_python("-c", f"import sys; sys.modules['torch_npu'] = None{PROGRAM}"))
-    assert (installed.pop("imported"), absent.pop("imported")) == (True, False)
+    assert (installed.pop("available"), absent.pop("available")) == (True, False)
     assert installed == absent
 
 

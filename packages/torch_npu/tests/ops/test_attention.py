@@ -168,3 +168,11 @@ def test_scatters_copy_or_write_through_views():
     assert torch_npu.npu_scatter_nd_update_(cache, npu([[[0, 3], [2, 1]]]), ones[:1]) is cache
     assert base[1, ..., 0].tolist() == [[0, 0, 0, 1], [0, 0, 0, 0], [5, 1, 5, 5]]
     assert not base[0].any()
+
+
+def test_a_hidden_value_cannot_reach_the_result():
+    ones, values = torch.ones(1, 3, 1, device="npu"), npu([[[2.0], [4.0], [torch.nan]]])
+    result = torch_npu.npu_fusion_attention(
+        ones, ones, values, 1, "BSH", atten_mask=COMPRESSED, sparse_mode=2
+    )[0]
+    assert_close(result.flatten(), [2, 3, np.nan], float32)

@@ -38,14 +38,16 @@ def test_the_schema_and_the_fake_kernel_describe_the_op(name):
 @pytest.mark.manual
 @pytest.mark.parametrize("name", EVERY_CALL)
 def test_the_whole_of_opcheck(name):
-    torch.library.opcheck(getattr(torch.ops.npu, name), *fresh_arguments(name))
+    # torch's check of the autograd registration refuses gradients on any device but its own.
+    checks = {"test_utils": ("test_aot_dispatch_dynamic",)} if name in GRADIENTS else {}
+    torch.library.opcheck(getattr(torch.ops.npu, name), *fresh_arguments(name), **checks)
 
 
 @pytest.mark.manual
 @pytest.mark.parametrize("name", EVERY_CALL)
 def test_each_op_compiles_whole(name):
     def run(args, kwargs):
-        return getattr(torch_npu, name)(*args, **kwargs), args
+        return getattr(torch_npu, name)(*args, **kwargs), [a for a in args if isinstance(a, torch.Tensor)]
 
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, dynamic=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_npu._device.attention import scaled_dot_product_attention
+from torch_npu._device.composites import linear, scaled_dot_product_attention
 from torch_npu._device.fallback import host_kernel, run_on_host
 from torch_npu._device.memory import DEVICE, DEVICE_KEY, HOST_KEYS, NAME, as_host
 from torch_npu._device.recurrent import gru_cell, lstm_cell
@@ -118,6 +118,7 @@ def register_kernels() -> tuple[torch.library.Library, ...]:
     for key in (DEVICE_KEY, "AutogradPrivateUse1"):
         kernels.impl("_thnn_fused_lstm_cell", lstm_cell, key)
         kernels.impl("_thnn_fused_gru_cell", gru_cell, key)
+        kernels.impl("linear", linear, key)
         kernels.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
     # torch resolves a lazy conjugate or negation by copying, so the copy must not ask for that itself.
     for key in ("Conjugate", "Negative"):

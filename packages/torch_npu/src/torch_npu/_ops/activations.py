@@ -26,12 +26,12 @@ def split_pairs(name: str, x: Tensor, axis: int = -1, *, interleaved: bool = Fal
 
 
 def swiglu(a: Tensor, b: Tensor) -> Tensor:
-    return silu(a.float()).mul_(b)
+    return silu(a).mul_(b)
 
 
 def clipped_gate(a: Tensor, b: Tensor, limit: float, alpha: float, bias: float) -> Tensor:
-    gate = a.float().clamp(max=limit)
-    return (gate * alpha).sigmoid_().mul_(gate).mul_(b.float().clamp(-limit, limit).add_(bias))
+    gate = a.clamp(max=limit)
+    return (gate * alpha).sigmoid_().mul_(gate).mul_(b.clamp(-limit, limit).add_(bias))
 
 
 def _silu_slope(x: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def _swiglu_gradients(grad: Tensor, call: Any, others: tuple[Tensor, ...]) -> tu
 def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
     """`silu(a) * b`, where `a` and `b` are the two halves along `dim`."""
     check_kind("self", self, FLOATS, 1, None)
-    return swiglu(*split_pairs("self", self, checked_axis("dim", dim, self))).to(self.dtype)
+    return swiglu(*split_pairs("self", self.float(), checked_axis("dim", dim, self))).to(self.dtype)
 
 
 @npu_op()
@@ -70,7 +70,7 @@ def npu_clipped_swiglu(
     axis = checked_axis("dim", dim, x)
     if interleaved and axis != x.ndim - 1:
         raise ConstraintError("dim", "be the last axis when `interleaved` (others are not emulated)", dim)
-    a, b = split_pairs("x", x, axis, interleaved=interleaved)
+    a, b = split_pairs("x", x.float(), axis, interleaved=interleaved)
     y = clipped_gate(a, b, limit, alpha, bias).to(x.dtype).contiguous()
     if group_index is not None:
         rows = math.prod(x.shape[:axis])

@@ -24,6 +24,8 @@ from torch_npu._ops.checks import (
 from torch_npu._ops.registry import npu_op
 from torch_npu._ops.rounding import INT8
 
+_WIDEST = torch.complex128
+
 
 @npu_op(left_out=("compress_lens", "compress_seq_offsets", "seq_lens"), writes=("key_cache", "value_cache"))
 def npu_scatter_pa_kv_cache(
@@ -62,7 +64,7 @@ def npu_scatter_pa_kv_cache(
     check_distinct("slot_mapping", slot_mapping)
     places = (slot_mapping // block_size, slot_mapping % block_size)
     for rows, tokens in ((key_rows, key), (value_rows, value)):
-        rows[places] = tokens.reshape(len(tokens), *rows.shape[2:])
+        _put(rows, places, tokens.reshape(len(tokens), *rows.shape[2:]))
 
 
 def _by_row(name: str, cache: Tensor, tokens: Tensor, is_tiled: bool) -> Tensor:
@@ -115,7 +117,7 @@ def _write_runs(target: Tensor, indices: Tensor, updates: Tensor, axis: int) -> 
     places = starts[:, None] + torch.arange(length, device="cpu")
     if indices.ndim == 2:
         check_distinct("indices", batch[:, None] * positions + places)
-    runs[batch[:, None], places] = new
+    _put(runs, (batch[:, None], places), new)
     return target
 
 
@@ -210,4 +212,18 @@ def _write_slices(target: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         check_indices("indices", coordinate, size)
         places = places * size + coordinate
     check_distinct("indices", places)
-    return target.index_put_(coordinates, updates)
+    _put(target, coordinates, updates)
+    return target
+
+
+def _put(target: Tensor, places: tuple[Tensor, ...], values: Tensor) -> None:
+    """`target[places] = values`. torch moves an element at a time, so rows go as the widest type there is."""
+    if len(places) < target.ndim and _fits_wide(target) and _fits_wide(values):
+        target, values = target.view(_WIDEST), values.view(_WIDEST)
+    target.index_put_(places, values)
+
+
+def _fits_wide(tensor: Tensor) -> bool:
+    *strides, last_stride = tensor.stride()
+    steps = (tensor.shape[-1], tensor.storage_offset(), *strides)
+    return last_stride == 1 and math.gcd(*steps) * tensor.itemsize % _WIDEST.itemsize == 0

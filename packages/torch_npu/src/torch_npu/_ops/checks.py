@@ -107,7 +107,7 @@ def check_indices(name: str, indices: Tensor, end: int, least: int = 0) -> None:
 
 
 def check_distinct(name: str, places: Tensor) -> None:
-    if has_values(places) and (repeats := places.numel() - places.unique().numel()):
+    if has_values(places) and (repeats := places.numel() - len(set(places.flatten().tolist()))):
         raise ConstraintError(name, "name each place at most once", f"{repeats} repeated")
 
 

@@ -63,6 +63,8 @@ def npu_moe_finalize_routing(
         expected = f"have {picks} entries for each token"
         raise ConstraintError("expanded_src_to_dst_row", expected, f"{index.shape[0]} in all")
     tokens, width = index.shape[0] // picks, rows.shape[1]
+    if mode % 2 == 0:
+        check_shape("expanded_permuted_rows", rows, [(tokens * picks, width)], "with a row for each slot")
     check_shape("scales", scales, [(tokens, picks)], "to match `expanded_src_to_dst_row`")
     check_tensor("skip1", skip1, [rows.dtype], (tokens, width))
     check_tensor("skip2", skip2, [rows.dtype], (tokens, width))

@@ -21,7 +21,10 @@ _SOFTMAX, _SIGMOID = 0, 1
 
 def _best(ranks: Tensor, count: int) -> Tensor:
     """The places of the largest values. `topk` would not put the lower index first in a tie."""
-    return ranks.argsort(dim=-1, descending=True, stable=True)[..., :count]
+    # Each value's bits, made to order as an integer, above its index. No two keys are equal.
+    bits = (ranks.nan_to_num(torch.inf, torch.inf, -torch.inf) + 0.0).view(torch.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFF_FFFF)).long() << 32
+    return keys.sub_(torch.arange(ranks.shape[-1], device=ranks.device)).topk(count).indices
 
 
 @npu_op()

@@ -30,7 +30,7 @@ def npu_trans_quant_param(scale: Tensor, offset: Tensor | None = None, round_mod
     for name, tensor in given.items():
         check_shape(name, tensor, [(1,), (width,), (1, width)])
 
-    words = (_scale_bits(scale).long() & 0xFFFF_FFFF) | _MARKER
+    words = _scale_bits(scale).long().bitwise_and_(0xFFFF_FFFF).bitwise_or_(_MARKER)
     if offset is None:
         return words
     return words | ((_round_offset(offset) % 2**_OFFSET_BITS) << _OFFSET_SHIFT)

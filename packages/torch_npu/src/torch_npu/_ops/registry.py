@@ -151,15 +151,10 @@ def _define(name: str, schema: str, kernel: _Kernel, derivative: Derivative | No
     _LIBRARY.impl(name, kernel.run, "CPU")
     torch.library.register_fake(op, kernel.trace, lib=_LIBRARY)
     if derivative is None:
-        _LIBRARY.impl(name, functools.partial(_without_gradients, op), "Autograd")
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     else:
         _LIBRARY.impl(name, autograd_kernel(op, inspect.signature(kernel.function), derivative), "Autograd")
     return op
-
-
-def _without_gradients(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*args, **kwargs)
 
 
 def _define_returning_writes(name: str, parameters: str, kernel: _Kernel) -> None:

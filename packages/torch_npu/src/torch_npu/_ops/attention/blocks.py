@@ -48,7 +48,10 @@ def attend(
     total = torch.zeros_like(largest)
     keys, values = _by_head(key), _by_head(value)
     for block in _blocks(query, keys, scale, seen, batch):
-        _store(result[:, block.rows], (block.exponentials @ values[:, :, block.columns]).div_(block.divisor))
+        _store(
+            result[:, block.rows],
+            _weighted_sum(block.exponentials, values[:, :, block.columns]).div_(block.divisor),
+        )
         _store(largest[:, block.rows, :, None], block.largest)
         _store(total[:, block.rows, :, None], block.total)
     return Attended(result, largest, total)
@@ -90,6 +93,16 @@ def _blocks(query: Tensor, keys: Tensor, scale: float, seen: Visibility, batch: 
         largest = scores.amax(dim=-1, keepdim=True)
         scores.sub_(largest.masked_fill(largest == -torch.inf, 0)).exp_()
         yield _Block(rows, columns, queries, scores, largest, scores.sum(dim=-1, keepdim=True))
+
+
+def _weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+    total = weights @ values
+    if total.sum().isfinite():
+        return total
+    # Zero times NaN is NaN, yet a hidden value must not reach the query, whatever it holds.
+    is_broken = ~values.isfinite()
+    is_reached = (weights != 0).float() @ is_broken.float() > 0
+    return torch.where(is_reached, total, weights @ values.masked_fill(is_broken, 0))
 
 
 def _hide_outside_band(scores: Tensor, low: int, high: int) -> None:
