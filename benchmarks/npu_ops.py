@@ -294,6 +294,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    # Freeing one large block makes glibc keep smaller ones, so that chance page faults decide no ratio.
+    torch.empty(31 * 2**20, dtype=int8)
     seconds = partial(timeit.timeit, timer=time.process_time)
 
     print("| Op | Here (ms) | Plain PyTorch (ms) | Ratio |\n|---|---|---|---|")

@@ -87,6 +87,12 @@ def test_ordinary_ops_agree_with_the_host(name):
     torch.testing.assert_close([result.cpu() for result in results], EXPRESSIONS[name](matrix()))
 
 
+@pytest.mark.parametrize("like", [torch.zeros_like, torch.ones_like, torch.empty_like, torch.rand_like])
+def test_a_like_factory_can_change_the_device(like):
+    assert like(matrix().npu(), device="cpu").is_cpu
+    assert like(matrix(), device="npu").is_npu
+
+
 def test_writes_reach_every_view():
     x = torch.zeros(2, 3, device="npu")
     column = x.T[1]

@@ -12,7 +12,7 @@ from torch_npu._device.memory import NAME
 
 aten = torch.ops.aten
 
-_KEY = torch._C.DispatchKey.AutocastPrivateUse1
+_KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 _LOWERED_OPS = (
     aten._convolution.default,
     aten.addbmm.default,

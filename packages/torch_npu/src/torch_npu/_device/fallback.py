@@ -27,7 +27,11 @@ def host_kernel(op: OpOverload) -> Callable[..., Any]:
     written = [parameter.is_write for parameter in op._schema.arguments]
     results = [str(result.type) for result in op._schema.returns]
     in_place = any(written)
-    if any(written[1:]) or results != ["Tensor"] or torch.Tag.nondeterministic_seeded in op.tags:
+    if (
+        any(written[1:])
+        or (in_place and results != ["Tensor"])
+        or torch.Tag.nondeterministic_seeded in op.tags
+    ):
         return general
     takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
     tensor_positions = [
@@ -64,7 +68,7 @@ def host_kernel(op: OpOverload) -> Callable[..., Any]:
         if in_place:
             follow_resize(args[0], twins[0])
             return args[0]
-        return None if result is None else as_device(result)
+        return as_device(result) if isinstance(result, Tensor) else tree_map_only(Tensor, as_device, result)
 
     return kernel
 

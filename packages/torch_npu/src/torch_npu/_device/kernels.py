@@ -45,7 +45,6 @@ _SHORTCUT_OPS = (
     aten.mul.Scalar,
     aten.silu_backward.default,
     aten.slice_backward.default,
-    aten.zeros_like.default,
 )
 
 # A tracer runs these for real to make its constants, and torch cannot reach a fallback from there.
