@@ -1,7 +1,6 @@
 """What the emulated device adds to an unchanged transformers model, as a ratio to the host.
 
-The layers have the sizes of real models and random float32 weights. There are only a few of them, and the
-vocabulary is cut in proportion, which leaves the ratios as they are. Times are CPU time on one thread.
+The models have the sizes of real ones and random float32 weights. Times are CPU time on one thread.
 """
 
 import argparse
@@ -16,20 +15,19 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_npu  # noqa: F401
 
-LAYERS, VOCABULARY, PROMPT, NEW_TOKENS = 3, 49152, 128, 8
-# The family, depth, width, MLP width, heads and key heads.
+VOCABULARY, PROMPT, NEW_TOKENS = 49152, 64, 6
+# The depth, width, MLP width, heads and key heads.
 MODELS = {
-    "SmolLM2 135M": ("llama", 30, 576, 1536, 9, 3),
-    "SmolLM2 360M": ("llama", 32, 960, 2560, 15, 5),
-    "SmolLM2 1.7B": ("llama", 24, 2048, 8192, 32, 32),
+    "SmolLM2 135M": (30, 576, 1536, 9, 3),
+    "SmolLM2 360M": (32, 960, 2560, 15, 5),
 }
 
 
-def build(family: str, depth: int, width: int, hidden: int, heads: int, key_heads: int) -> Any:
+def build(depth: int, width: int, hidden: int, heads: int, key_heads: int) -> Any:
     config = AutoConfig.for_model(
-        family,
-        vocab_size=VOCABULARY * LAYERS // depth,
-        num_hidden_layers=LAYERS,
+        "llama",
+        vocab_size=VOCABULARY,
+        num_hidden_layers=depth,
         hidden_size=width,
         intermediate_size=hidden,
         num_attention_heads=heads,
@@ -63,7 +61,7 @@ def main() -> None:
     torch.manual_seed(0)
     seconds = partial(timeit.timeit, number=1, timer=time.process_time)
 
-    print(f"| Layers of | Prompt of {PROMPT} tokens | Decoding | Training step |\n|---|---|---|---|")
+    print(f"| Model | Prompt of {PROMPT} tokens | Decoding | Training step |\n|---|---|---|---|")
     for name in options.models:
         host = build(*MODELS[name])
         device, tokens = copy.deepcopy(host).to("npu"), torch.randint(host.config.vocab_size, (1, PROMPT))

@@ -39,12 +39,18 @@ _WHOLE_OPS = (
 # Common ops whose generic versions would come back to Python several times.
 _SHORTCUT_OPS = (
     aten.add.Scalar,
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
     aten.clone.default,
     aten.div.Scalar,
     aten.embedding.default,
+    aten.full.default,
     aten.mul.Scalar,
+    aten.ones.default,
     aten.silu_backward.default,
     aten.slice_backward.default,
+    aten.zeros.default,
 )
 
 # A tracer runs these for real to make its constants, and torch cannot reach a fallback from there.

@@ -38,7 +38,7 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Te
     check_kind("self", self, FLOATS, 1, 8)
     check_dtype("gamma", gamma, [self.dtype, torch.float32])
     _check_trailing(gamma, self)
-    y, rstd = _normalise(self.float(), gamma, epsilon)
+    y, rstd = _normalise(self.to(torch.float32, copy=True), gamma, epsilon)
     return y.to(self.dtype), rstd
 
 
@@ -49,7 +49,7 @@ def npu_add_rms_norm(
     """Return `(norm(x), rstd, x)`, where `x = x1 + x2` is rounded to their dtype first."""
     _check_residual(x1, x2, gamma, FLOATS)
     x = x1 + x2
-    y, rstd = _normalise(x.float(), gamma, epsilon)
+    y, rstd = _normalise(x.to(torch.float32, copy=True), gamma, epsilon)
     return y.to(x.dtype), rstd, x
 
 
@@ -124,7 +124,10 @@ def npu_add_rms_norm_dynamic_quant(
     def quantise(is_on: bool, smoothing: Tensor | None) -> tuple[Tensor, Tensor]:
         if not is_on:
             return y.new_zeros((), dtype=code_type.dtype), y.new_zeros(())
-        return code_type.round_dynamically("x1", y.clone() if smoothing is None else y * smoothing.float())
+        values = y.clone() if first_is_on and second_is_on else y
+        return code_type.round_dynamically(
+            "x1", values if smoothing is None else values.mul_(smoothing.float())
+        )
 
     (y1, scale1), (y2, scale2) = quantise(first_is_on, smooth_scale1), quantise(second_is_on, smooth_scale2)
     return y1, y2, x, scale1, scale2
@@ -146,17 +149,19 @@ def _axes(gamma: Tensor) -> list[int]:
 
 
 def _normalise(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Normalise float32 `x` in place."""
     rstd = (x * x).mean(_axes(gamma), keepdim=True).add_(epsilon).rsqrt_()
-    return (x * rstd).mul_(gamma.float()), rstd
+    return x.mul_(rstd).mul_(gamma.float()), rstd
 
 
 def _add_and_normalise(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """The sum in the inputs' dtype, and the float32 norm of the unrounded sum."""
-    x = x1.float().add_(x2)
-    y, _ = _normalise(x, gamma, epsilon)
-    return x.to(x1.dtype), y if beta is None else y.add_(beta.float())
+    total = x1.float().add_(x2.float())
+    x = total.to(x1.dtype)
+    y, _ = _normalise(total, gamma, epsilon)
+    return x, y if beta is None else y.add_(beta.float())
 
 
 def _check_residual(x1: Tensor, x2: Tensor, gamma: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
