@@ -16,6 +16,7 @@ nav:
   - scaling.md
   - debugging.md
   - custom-ops.md
+  - exporting.md
   - npu.md
   - performance.md
   - promises.md

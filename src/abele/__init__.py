@@ -8,6 +8,8 @@ from abele._lazy import importer_for
 if TYPE_CHECKING:
     from abele.errors import AbeleError
     from abele.evaluation import Evaluation
+    from abele.exporting.modules import to_jax
+    from abele.exporting.programs import export_program
     from abele.finetuning.training import FinetuningReport, finetune
     from abele.generation.results import Generation
     from abele.generation.settings import Settings
@@ -33,10 +35,12 @@ __all__ = [
     "Settings",
     "Stream",
     "export",
+    "export_program",
     "finetune",
     "inspect",
     "load",
     "quantize",
+    "to_jax",
 ]
 
 

@@ -18,7 +18,7 @@ from abele_kernels._packing import (
 from abele_kernels._pages import PagedCache, Places
 from abele_kernels._routing import routed_matmul
 from abele_kernels._sampling import NONE_ALLOWED, NOT_FINITE, SamplingOptions, sample_tokens
-from abele_kernels._selection import available_kernels
+from abele_kernels._selection import available_kernels, plain_jax
 from abele_kernels._store import store_in_cache, store_in_pages
 from abele_kernels.backends import kernel_name
 
@@ -50,6 +50,7 @@ __all__ = [
     "packed_rows",
     "packed_shape",
     "paged_attention",
+    "plain_jax",
     "routed_matmul",
     "sample_tokens",
     "store_in_cache",

@@ -1,8 +1,10 @@
 """Which implementation of the kernels runs."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from abele_kernels import _native
 PLAIN_JAX = "xla"
 
 _MIN_COMPUTE_CAPABILITY = 8.0
+_ONLY_PLAIN = ContextVar("only_plain", default=False)
 
 
 def available_kernels() -> tuple[str, ...]:
@@ -28,8 +31,20 @@ def uses_pallas(kernel: str) -> bool:
     return all(float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY for device in devices)
 
 
+@contextlib.contextmanager
+def plain_jax() -> Iterator[None]:
+    """Trace every kernel in this block as plain JAX, which can be differentiated and exported."""
+    token = _ONLY_PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _ONLY_PLAIN.reset(token)
+
+
 def cpu_kernel() -> str:
     """The path for a CPU: the one that `ABELE_KERNEL` names, or else the fastest."""
+    if _ONLY_PLAIN.get():
+        return PLAIN_JAX
     available = available_kernels()
     name = os.environ.get("ABELE_KERNEL") or available[0]
     if name not in available:

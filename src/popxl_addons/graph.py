@@ -11,6 +11,7 @@ from popxl.ops.calls import CallSiteInfo
 from popxl.transforms import GradGraphInfo
 from popxl_addons._building.differentiation import differentiate, plain_grad_infos
 from popxl_addons.named_tensors import NamedTensors
+from popxl_addons.variable_factory import NamedVariableFactories
 
 __all__ = ["BoundGraph", "GraphWithNamedArgs"]
 
@@ -30,7 +31,13 @@ class GradientSource(Protocol):
 
 
 class BoundGraph:
-    """A graph, with `args`: the caller's tensors for some of its inputs."""
+    """A graph, with `args`: the caller's tensors for some of its inputs.
+
+    Attributes:
+        source: The graph with named arguments whose `bind` made this, if one did.
+    """
+
+    source: GraphWithNamedArgs | None = None
 
     def __init__(self, graph: popxl.Graph, args: Mapping[Tensor, Tensor] | None = None) -> None:
         self.graph = graph
@@ -38,7 +45,9 @@ class BoundGraph:
 
     def bind(self, args: Mapping[Tensor, Tensor]) -> BoundGraph:
         """The same graph with these bindings too, which override the old ones."""
-        return BoundGraph(self.graph, {**self.args, **args})
+        bound = BoundGraph(self.graph, {**self.args, **args})
+        bound.source = self.source
+        return bound
 
     def call(self, *targs: Any, args: Mapping[Tensor, Any] | None = None) -> tuple[Tensor, ...]:
         """Call the graph. `targs` fill its inputs from the first, and `args` and the bindings the rest."""
@@ -67,6 +76,7 @@ class GraphWithNamedArgs:
     Attributes:
         called_graphs_grad_info: The gradients that differentiation uses for graphs that this one calls.
         autodiff_applied: Whether the `autodiff` method has succeeded.
+        variable_factories: Those of `args`, if a module's `create_graph` made this.
     """
 
     def __init__(
@@ -82,6 +92,7 @@ class GraphWithNamedArgs:
         self.args = args or NamedTensors()
         self.called_graphs_grad_info = plain_grad_infos(called_graphs_grad_info)
         self.autodiff_applied = False
+        self.variable_factories = NamedVariableFactories()
         self._grad_graph_info = grad_graph_info
         self._from_module = from_module
         self._aux = dict(aux or {})
@@ -104,7 +115,9 @@ class GraphWithNamedArgs:
 
     def bind(self, args: NamedTensors | None = None) -> BoundGraph:
         """Fill each named input with the tensor of the same flat name, where `args` has one."""
-        return BoundGraph(self.graph, self.args.to_mapping(args or NamedTensors()))
+        bound = BoundGraph(self.graph, self.args.to_mapping(args or NamedTensors()))
+        bound.source = self
+        return bound
 
     def call(self, *targs: Any, args: Mapping[Tensor, Any] | None = None) -> tuple[Tensor, ...]:
         """`BoundGraph.call`, with nothing bound."""

@@ -98,6 +98,7 @@ class Module(popxl.Module, metaclass=NameScopeMeta):
         outlined = GraphWithNamedArgs(
             graph, built.inputs.copy(), None, self, built.aux, built.called_gradients
         )
+        outlined.variable_factories = built.factories.copy()
         return built.factories.copy(), outlined
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[popxl.Graph, Built]:

@@ -38,3 +38,9 @@ def origins(hlo: str, graphs: Iterable[Graph]) -> dict[str, Origin]:
             target = _TARGET.search(definition)
             found[name] = Origin(labelled[-1], target[1] if target else None)
     return found
+
+
+def labelled_op(scopes: str, graph: Graph) -> Op | None:
+    """The innermost op under `graph` that the name scopes of a JAX equation stand for."""
+    ops = {str(op.id): op for reached in graph._reachable() for op in reached._ops}
+    return next((ops[number] for number in reversed(_LABEL.findall(scopes)) if number in ops), None)

@@ -48,6 +48,7 @@ class Scope:
             Replicas on one device run both sides of a conditional together, so every change to
             `state` must be guarded by it, as `count` and `store_entry` do.
         int8_activations: Whether a product with a compressed weight may round its other operand to int8.
+        differentiable: Whether JAX may go on to differentiate what is lowered.
     """
 
     replicas: Replicas
@@ -55,6 +56,7 @@ class Scope:
     state: dict[Slot, jax.Array]
     active: jax.Array | None = None
     int8_activations: bool = False
+    differentiable: bool = False
     _functions: dict[Graph, Callable[..., Any]] = field(default_factory=dict)
     _shortcuts: Shortcuts = field(default_factory=Shortcuts)
 

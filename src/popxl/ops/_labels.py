@@ -15,7 +15,7 @@ _LARGEST = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class _StrayLabel(Counter):
+class StrayLabel(Counter):
     """The magnitude of the furthest label of one sign that is out of range."""
 
     op: Op
@@ -37,7 +37,7 @@ class _StrayLabel(Counter):
 
 def label_slots(op: Op, classes: int, is_fatal: bool = True) -> list[Counter]:
     """The `slots` of a loss that calls `report_labels`. A stray label makes the run raise, or else warn."""
-    return [_StrayLabel(op, sign, classes, is_fatal) for sign in (1, -1)]
+    return [StrayLabel(op, sign, classes, is_fatal) for sign in (1, -1)]
 
 
 def as_classes(labels: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from popxl import dtypes
@@ -96,7 +97,9 @@ def _lower(scope: Scope, op: Op, *inputs: Value) -> list[Value]:
         {i: dense(inputs[i]) for i in tracked},
         list(slots.values()),
     )
-    carried, latest, state = lax.fori_loop(jnp.int32(0), jnp.int32(op.attrs["count"]), iterate, start)
+    # Bounds that JAX can read make a scan, which it can differentiate, but which carries a second counter.
+    bound = np.int32 if scope.differentiable else jnp.int32
+    carried, latest, state = lax.fori_loop(bound(0), bound(op.attrs["count"]), iterate, start)
     scope.state.update(zip(slots, state, strict=True))
     return carried + [latest[index] if index in latest else carried[index] for index in modified]
 

@@ -1,0 +1,1 @@
+"""Writing a jaxpr as an ONNX model."""
