@@ -15,7 +15,7 @@ from popxl import ops
 from popxl.extend import custom_op, elementwise
 from popxl_addons.layers import Linear
 from tests.harness import run
-from tests.popxl.ops.table import all_cases
+from tests.popxl.ops import table
 
 VECTOR = popxl.TensorSpec((3,), popxl.float32)
 X = np.float32([0.25, 1.5, -2.75])
@@ -132,12 +132,15 @@ def test_side_effects_are_refused_by_their_line(module, message):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("case", [case for case in all_cases() if case.wrt], ids=str)
-def test_the_gradient_of_every_op_is_finite(case):
-    arrays = case.arrays("float32")
-    function, _ = abele.to_jax(lambda *xs: case.build(*xs), *arrays)
+@pytest.mark.parametrize("case", [case for case in table.all_cases() if case.wrt], ids=str)
+def test_the_gradient_of_every_op_matches_torch(case, monkeypatch):
+    def gradients(build, arrays, dys, wrt):
+        function, _ = abele.to_jax(lambda *xs: build(*xs), *arrays)
 
-    def total(*xs):
-        return sum(y.sum() for y in jax.tree.leaves(function({}, *xs)) if y.dtype.kind == "f")
+        def total(*xs):
+            return sum((y * dy).sum() for y, dy in zip(jax.tree.leaves(function({}, *xs)), dys, strict=False))
 
-    assert all(np.isfinite(g).all() for g in jax.jit(jax.grad(total, tuple(case.wrt)))(*arrays))
+        return [np.asarray(gradient) for gradient in jax.jit(jax.grad(total, tuple(wrt)))(*arrays)]
+
+    monkeypatch.setattr(table, "gradients", gradients)
+    table.assert_gradients_match(case, case.dtypes[0])
