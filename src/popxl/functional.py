@@ -25,6 +25,7 @@ from popxl._ir.deferred import Value, dense
 from popxl._ir.effects import Effects, rounds_stochastically
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
+from popxl._ir.primitive import Primitive
 from popxl._ir.slots import ConstantData, Counter, Cursor, Fault, InputData, OutputData, RemoteData, Slot
 from popxl._ir.tensor import Constant, Tensor
 from popxl._ir.variable import Variable
@@ -32,6 +33,8 @@ from popxl._runtime.layout import read_back
 from popxl.errors import popart_exception
 from popxl.ir import Ir
 from popxl.ops._labels import StrayLabel
+from popxl.ops.collectives._across_ipus import ALL_REDUCE
+from popxl.ops.elementwise import RELU, RELU_
 from popxl.ops.printing import Prints
 from popxl.session import Session
 from popxl.transforms._backward import differentiate
@@ -223,13 +226,22 @@ class _DifferentiableScope(Scope):
         return _with_gradient(graph, self.gradients.get(graph))(*map(dense, inputs))
 
     def _evaluate(self, op: Op, operands: list[Value]) -> list[Value]:
-        # Abele's own rules agree with JAX's derivative of the lowering, which also works in forward mode.
-        home = getattr(op.primitive.grad, "__module__", "popxl")
-        if home != "popxl._custom_op" and home.startswith("popxl"):
+        if op.primitive in (RELU, RELU_):
+            # The derivative of a maximum is a half at 0, where layers with zero biases start.
+            return [jax.nn.relu(dense(operands[0]))]
+        if op.primitive.resolves_to:
+            op = replace(op, primitive=op.primitive.resolves_to)
+        if not _has_own_gradient(op.primitive):
             return super()._evaluate(op, operands)
         graph = _graph_of(op)
         info = differentiate(graph, graph.outputs, None, {})
         return _with_gradient(graph, info)(*map(dense, operands))[0][: len(op.outputs)]
+
+
+def _has_own_gradient(primitive: Primitive) -> bool:
+    """Otherwise its rule is the derivative of its lowering, which JAX can also take in forward mode."""
+    home = getattr(primitive.grad, "__module__", "popxl")
+    return primitive is ALL_REDUCE or home == "popxl._custom_op" or not home.startswith("popxl")
 
 
 def _graph_of(op: Op) -> Graph:

@@ -14,10 +14,13 @@ import popxl_addons as addons
 from popxl import ops
 from popxl.extend import custom_op, elementwise
 from popxl_addons.layers import Linear
+from popxl_addons.ops.replicated_all_reduce_TP import replicated_all_reduce_identical_inputs
 from tests.harness import run
 from tests.popxl.ops import table
 
 VECTOR = popxl.TensorSpec((3,), popxl.float32)
+# These are tested where they have no derivative, and JAX has other conventions there.
+KINKED = ("abs", "pow-zeros")
 X = np.float32([0.25, 1.5, -2.75])
 
 
@@ -96,6 +99,8 @@ def cubed(x):
         (Reversing(), [-1, -1, -1]),
         (Outer(), [-2, -2, -2]),
         (lambda x: x * x.detach(), X),
+        (lambda x: ops.relu(x - 1.5), [0, 0, 0]),
+        (replicated_all_reduce_identical_inputs, [1, 1, 1]),
         (cubed, 3 * X**2),
         (custom_op(lambda x: jnp.round(x), grad=lambda dy, x: dy * x), X),
         (lambda x: elementwise("Round", jnp.round, grad=lambda op, dy: dy)(x), [1, 1, 1]),
@@ -132,7 +137,9 @@ def test_side_effects_are_refused_by_their_line(module, message):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("case", [case for case in table.all_cases() if case.wrt], ids=str)
+@pytest.mark.parametrize(
+    "case", [case for case in table.all_cases() if case.wrt and str(case) not in KINKED], ids=str
+)
 def test_the_gradient_of_every_op_matches_torch(case, monkeypatch):
     def gradients(build, arrays, dys, wrt):
         function, _ = abele.to_jax(lambda *xs: build(*xs), *arrays)
