@@ -9,14 +9,6 @@ namespace {
 
 constexpr uint32_t kEveryByte = 0x01010101;
 
-ABELE_INLINE void fetch(Lookahead& ahead) {
-  if (ahead.next >= ahead.end) return;
-#pragma GCC unroll 1
-  for (int64_t line = 0; line < ahead.lines; ++line, ahead.next += kCacheLine) {
-    prefetch<kSecondLevel>(nullptr, ahead.next);
-  }
-}
-
 // With kSigned, 128 is taken off each byte.
 template <class V, int kBits, bool kTable, bool kSigned>
 class Codes {
@@ -36,12 +28,9 @@ class Codes {
     return kTable ? V::look_up(table_, codes) : codes ^ kSigns;
   }
 
-  static void unpack(const Matrix& matrix, const char* step, int64_t steps, float* lines,
-                     Lookahead& lookahead) {
+  static void unpack(const Matrix& matrix, const char* step, int64_t steps, float* lines) {
     const Codes codes(matrix);
-    Lookahead ahead = lookahead;
     for (; steps > 0; --steps, step += kStepBytes, lines += kStepQuads * kStripWidth) {
-      fetch(ahead);
       for (int lane = 0; lane < kTileRows; lane += V::kLanes) {
         Bits quads[kStepQuads];
         ABELE_UNROLL
@@ -50,7 +39,6 @@ class Codes {
         for (int quad = 0; quad < kStepQuads; ++quad) store(lines + quad * kStripWidth + lane, quads[quad]);
       }
     }
-    lookahead = ahead;
   }
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 // Rounding an activation takes as long as this many multiplications.
 constexpr double kRoundingCost = 16;
-// Passes have a multiple of the rows that any routine keeps in registers.
+// Passes have a multiple of the rows that the rounded routines keep in registers.
 constexpr int64_t kRowAlignment = 12;
 
 // Calls `task(pass, part)` for the parts of each pass's `size(pass)`.

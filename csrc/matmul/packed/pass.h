@@ -15,7 +15,7 @@ struct Product {
 class Pass {
  public:
   // More rows would not stay in the second-level cache. x @ W has dearer panels, so it needs more.
-  static int64_t most_rows(const Product& product) { return product.transposed ? 144 : kMostRows; }
+  static int64_t most_rows(const Product& product) { return product.transposed ? 132 : kMostRows; }
 
   Pass(const Product& product, const Kernels& kernels, int64_t expert, const int64_t* rows, int64_t count);
 
@@ -23,7 +23,7 @@ class Pass {
   int64_t strips() const { return divide_up(first_output_ + product_.rows.width, kStripWidth); }
 
   // The rows are first copied to chunks, in memory of this size that the caller gives.
-  int64_t bytes() const { return chunks_ * count_ * chunk_bytes_; }
+  int64_t bytes() const { return chunks_ * lines_ * chunk_bytes_; }
   void use(char* memory) { memory_ = memory; }
   void prepare(Range rows) const;
 
@@ -32,12 +32,13 @@ class Pass {
  private:
   static constexpr int64_t kMostRows = 516;
 
-  enum class Method { kRounded, kBytes, kFloats };
-
   void stream(Range tiles) const;
   void multiply_strip(int64_t strip, Range chunks) const;
-  void fill(Panel& panel, int64_t strip, int64_t chunk, Lookahead& lookahead) const;
+  void fill(Panel& panel, int64_t strip, int64_t chunk) const;
   void fill_untransposed(Panel& panel, int64_t step, int64_t chunk) const;
+  // Writes kWidth columns of y from the sums of each line. The first is the expert's output `start`.
+  template <int kWidth>
+  void write(Line* sums, int64_t start) const;
   Lookahead look_ahead(int64_t strip, Range chunks) const;
 
   // The tile at this place among the expert's, or the matrix's last.
@@ -48,7 +49,9 @@ class Pass {
   const Kernels& kernels_;
   const int64_t* rows_;
   int64_t count_;
-  Method method_;
+  bool is_rounded_;
+  // A row of x is the sum of `terms_` rounded rows, which makes `lines_` in all.
+  int64_t terms_, lines_;
   // An expert may start inside a tile. Then there are outputs to drop, or zeros to put before x.
   int64_t first_tile_, first_output_, first_input_;
   int64_t depth_, run_columns_, chunk_columns_, chunk_bytes_, chunks_;

@@ -13,20 +13,24 @@ namespace {
 constexpr int kSignedBytes = 0;
 
 template <class V>
-void round_chunk(const float* x, int64_t runs, int run_columns, int zero, RoundedChunk& chunk) {
+void round_chunk(const float* x, int64_t runs, int run_columns, int zero, int terms, RoundedChunk* chunks) {
   for (int64_t run = 0; run < runs; run += V::kLanes) {
     typename V::Floats values[kStepColumns];
     rounded::load_runs<V>(x + run * run_columns, run_columns, V::kLanes, run_columns, values);
-    const rounded::Rounder<V> rounder(values, run_columns);
-    typename V::Sums sums = {};
-    for (int quad = 0; quad < run_columns / 4; ++quad) {
-      const typename V::Bits word = rounder.word(quad);
-      store(&chunk.quads[quad][run], word);
-      sums = V::add_products(sums, typename V::Bits{} + kEveryByte, word);
+    for (int term = 0; term < terms; ++term) {
+      RoundedChunk& chunk = chunks[term];
+      const rounded::Rounder<V> rounder(values, run_columns);
+      typename V::Sums sums = {};
+      for (int quad = 0; quad < run_columns / 4; ++quad) {
+        const typename V::Bits word = rounder.word(quad);
+        store(&chunk.quads[quad][run], word);
+        sums = V::add_products(sums, typename V::Bits{} + kEveryByte, word);
+      }
+      store(&chunk.steps[run], rounder.step());
+      store(&chunk.corrections[run], V::widen(sums) * -zero);
+      store(&chunk.sums[run], to_floats<V>(V::widen(sums)) * rounder.step());
+      for (int i = 0; term + 1 < terms && i < run_columns; ++i) values[i] = rounder.remainder(i);
     }
-    store(&chunk.steps[run], rounder.step());
-    store(&chunk.corrections[run], V::widen(sums) * -zero);
-    store(&chunk.sums[run], to_floats<V>(V::widen(sums)) * rounder.step());
   }
 }
 
@@ -39,8 +43,8 @@ class Rounded {
   using Sums = typename V::Sums;
 
   static constexpr bool kSumsAreWide = V::kRegisters == 32;
-  static constexpr int kTogether = kNarrow == kSignedBytes ? 1 : kNarrow < kQuads ? kNarrow : kQuads;
-  // With 16 registers the float sums stay in memory.
+  static constexpr int kTogether = kNarrow == kSignedBytes ? 1 : kNarrow;
+  static constexpr int kStepRuns = kStepQuads / kQuads;
   static constexpr int kMostRows = kSumsAreWide ? 6 : kTogether == kQuads ? 4 : 3;
 
  public:
@@ -52,72 +56,129 @@ class Rounded {
   }
 
   template <class Codes>
-  static void stream(const Matrix& matrix, const char* step, int64_t steps, const Panel& panel,
-                     const RoundedChunk& x, float* result, Lookahead& lookahead) {
-    constexpr int kVectors = kTileRows / V::kLanes, kStepRuns = kStepQuads / kQuads;
-    const Codes codes(matrix);
-    const bool has_offsets = matrix.offset_kind != Offsets::kNone;
-    Floats sums[1][kVectors];
-    ABELE_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[0][v] = load<Floats>(result + v * V::kLanes);
-    uintptr_t ahead = lookahead.next;
-    const int64_t pace = lookahead.lines;
-    for (int64_t run = 0; run < steps * kStepRuns;
-         run += kStepRuns, step += Codes::kStepBytes, ahead += pace) {
-      ABELE_UNROLL
-      for (int byte = 0; byte < Codes::kStepBytes + 2 * kCacheLine; byte += kCacheLine)
-        prefetch(nullptr, ahead + byte);
-      ABELE_UNROLL
-      for (int part = 0; part < kStepRuns; ++part) {
-        add_run<1, kVectors>(
-            [&](int quad, int v) { return codes(step + v * sizeof(Bits), part * kQuads + quad); }, &x,
-            run + part, panel.scales[run + part], has_offsets ? panel.offsets[run + part] : nullptr,
-            [&](int m, int v) -> Floats& { return sums[m][v]; });
-      }
-    }
-    lookahead.next = ahead;
-    ABELE_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(result + v * V::kLanes, sums[0][v]);
+  static void stream(const Matrix& matrix, const char* step, const Block& block) {
+    (block.rows == 1 ? stream_one<Codes> : stream_few<Codes>)(matrix, step, block);
   }
 
  private:
-  template <int kRows>
-  static __attribute__((noinline)) void multiply_rows(const Block& block, int64_t first, int lane) {
-    const RoundedChunk* x = static_cast<const RoundedChunk*>(block.chunks) + first;
-    const Panel& panel = *block.panel;
-    const int64_t runs = block.runs;
-    const bool has_offsets = block.has_offsets;
-    Lookahead ahead = *block.lookahead;
-    Line* const lines = block.sums + first;
-    const auto in_memory = [&](int m, int v) -> Floats& {
-      return *reinterpret_cast<Floats*>(lines[m] + lane + v * V::kLanes);
-    };
-    Floats sums[kRows][2];
-    const auto sum = [&](int m, int v) -> Floats& { return kSumsAreWide ? sums[m][v] : in_memory(m, v); };
+  // The float sums of some rows and vectors, in registers if there are enough.
+  template <int kRows, int kVectors, bool kInRegisters>
+  class Totals {
+   public:
+    ABELE_INLINE Totals(Line* lines, int lane) : memory_(lines[0] + lane) {
+      if (kInRegisters) for_grid<kRows, kVectors>([&](int m, int v) { held_[m][v] = in_memory(m, v); });
+    }
 
-    if (kSumsAreWide) for_grid<kRows, 2>([&](int m, int v) { sums[m][v] = in_memory(m, v); });
-    for (int64_t run = 0; run < runs; ++run) {
+    ABELE_INLINE ~Totals() {
+      if (kInRegisters) for_grid<kRows, kVectors>([&](int m, int v) { in_memory(m, v) = held_[m][v]; });
+    }
+
+    ABELE_INLINE void add(int m, int v, Floats a, Floats b) {
+      if constexpr (kInRegisters) {
+        held_[m][v] = V::multiply_add(a, b, held_[m][v]);
+      } else {
+        in_memory(m, v) = V::multiply_add(a, b, in_memory(m, v));
+      }
+    }
+
+   private:
+    ABELE_INLINE Floats& in_memory(int m, int v) {
+      return reinterpret_cast<Floats*>(memory_ + m * kStripWidth)[v];
+    }
+
+    float* memory_;
+    Floats held_[kRows][kVectors];
+  };
+
+  // Calls `body(step, run)` with each step's codes and first run.
+  template <class Codes, class Body>
+  static ABELE_INLINE void for_steps(const char* step, const Block& block, const Body& body) {
+    const int64_t runs = block.runs, pace = block.lookahead->pace;
+    uintptr_t ahead = block.lookahead->next;
+    for (int64_t run = 0; run < runs; run += kStepRuns, step += Codes::kStepBytes, ahead += pace) {
+      ABELE_UNROLL
+      for (int byte = 0; byte < Codes::kStepBytes + kStepRuns * kCacheLine; byte += kCacheLine)
+        prefetch(nullptr, ahead + byte);
+      body(step, run);
+    }
+    block.lookahead->next = ahead;
+  }
+
+  template <class Codes>
+  static __attribute__((flatten)) void stream_one(const Matrix& matrix, const char* first_step,
+                                                  const Block& shared) {
+    constexpr int kVectors = kTileRows / V::kLanes;
+    const Block block = shared;
+    const Codes codes(matrix);
+    Totals<1, kVectors, true> totals(block.sums, 0);
+    for_steps<Codes>(first_step, block, [&](const char* step, int64_t run) {
+      ABELE_UNROLL
+      for (int part = 0; part < kStepRuns; ++part) {
+        const auto weights = [&](int quad, int v) {
+          return codes(step + v * sizeof(Bits), part * kQuads + quad);
+        };
+        add_run(weights, block, 0, run + part, 0, totals);
+      }
+    });
+  }
+
+  // A run's codes wait in registers while the rows meet them.
+  template <class Codes>
+  static __attribute__((flatten)) void stream_few(const Matrix& matrix, const char* first_step,
+                                                  const Block& shared) {
+    constexpr int kRows = kSumsAreWide ? 4 : 2;
+    const Block block = shared;
+    const Codes codes(matrix);
+    for_steps<Codes>(first_step, block, [&](const char* step, int64_t run) {
+#pragma GCC unroll 1
+      for (int lane = 0; lane < kTileRows; lane += V::kLanes) {
+        ABELE_UNROLL
+        for (int part = 0; part < kStepRuns; ++part) {
+          Bits bytes[kQuads];
+          ABELE_UNROLL
+          for (int quad = 0; quad < kQuads; ++quad)
+            bytes[quad] = codes(step + 4 * lane, part * kQuads + quad);
+          const auto add = [&](auto count, int64_t row) {
+            Totals<count.value, 1, false> totals(block.sums + row, lane);
+            add_run([&](int quad, int) { return bytes[quad]; }, block, row, run + part, lane, totals);
+          };
+          int64_t row = 0;
+          for (; row + kRows <= block.rows; row += kRows) add(Constant<kRows>(), row);
+#pragma GCC unroll 1
+          for (; row < block.rows; ++row) add(Constant<1>(), row);
+        }
+      }
+    });
+  }
+
+  template <int kRows>
+  static __attribute__((noinline, flatten)) void multiply_rows(const Block& shared, int64_t first, int lane) {
+    const Block block = shared;
+    Lookahead ahead = *block.lookahead;
+    Totals<kRows, 2, kSumsAreWide> totals(block.sums + first, lane);
+    for (int64_t run = 0; run < block.runs; ++run) {
       fetch(ahead);
       // The next rows' chunks, a sixteenth with each run.
       constexpr int kShare = kRows * sizeof(RoundedChunk) / kChunkRuns;
       ABELE_UNROLL
-      for (int byte = 0; byte < kShare; byte += kCacheLine) prefetch(x + kRows, run * kShare + byte);
-      add_run<kRows, 2>(
-          [&](int quad, int v) {
-            return load<Bits>(panel.lines[run * kQuads + quad] + lane + v * V::kLanes);
-          },
-          x, run, panel.scales[run] + lane, has_offsets ? panel.offsets[run] + lane : nullptr, sum);
-      if (!kSumsAreWide) asm volatile("" ::: "memory");
+      for (int byte = 0; byte < kShare; byte += kCacheLine) {
+        prefetch(block.chunks, (first + kRows) * sizeof(RoundedChunk) + run * kShare + byte);
+      }
+      const auto weights = [&](int quad, int v) {
+        return load<Bits>(block.panel->lines[run * kQuads + quad] + lane + v * V::kLanes);
+      };
+      add_run(weights, block, first, run, lane, totals);
     }
-    if (kSumsAreWide) for_grid<kRows, 2>([&](int m, int v) { in_memory(m, v) = sums[m][v]; });
     block.lookahead->next = ahead.next;
   }
 
-  template <int kRows, int kVectors, class Weights, class Sum>
-  static ABELE_INLINE void add_run(const Weights& weights, const RoundedChunk* x, int64_t run,
-                                   const float* scales, const float* offsets, const Sum& sum) {
-    Ints totals[kRows][kVectors];
-    Sums partial[kRows][kVectors];
+  template <int kRows, int kVectors, bool kInRegisters, class Weights>
+  static ABELE_INLINE void add_run(const Weights& weights, const Block& block, int64_t first, int64_t run,
+                                   int lane, Totals<kRows, kVectors, kInRegisters>& totals) {
+    const RoundedChunk* x = static_cast<const RoundedChunk*>(block.chunks) + first;
+    const auto correction = [&](int m) { return Ints{} + x[m].corrections[run]; };
+    Ints wide[kRows][kVectors];
+    Sums narrow[kRows][kVectors];
     ABELE_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       Bits bytes[kVectors];
@@ -125,31 +186,33 @@ class Rounded {
       for (int v = 0; v < kVectors; ++v) bytes[v] = weights(quad, v);
       for_grid<kRows, kVectors>([&](int m, int v) {
         const Bits four = Bits{} + x[m].quads[quad][run];
-        const Ints correction = Ints{} + x[m].corrections[run];
-        Ints& total = totals[m][v];
+        Ints& sum = wide[m][v];
         if constexpr (kNarrow == kSignedBytes) {
-          total = (quad == 0 ? correction : total) + V::signed_products(bytes[v], four);
-          V::keep(total);
+          sum = (quad == 0 ? correction(m) : sum) + V::signed_products(bytes[v], four);
+          V::keep(sum);
         } else if constexpr (kSumsAreWide) {
-          total = V::widen(V::add_products(Sums(quad == 0 ? correction : total), bytes[v], four));
+          sum = V::widen(V::add_products(Sums(quad == 0 ? correction(m) : sum), bytes[v], four));
         } else {
-          partial[m][v] = V::add_products(quad % kTogether == 0 ? Sums{} : partial[m][v], bytes[v], four);
+          narrow[m][v] = V::add_products(quad % kTogether == 0 ? Sums{} : narrow[m][v], bytes[v], four);
           if ((quad + 1) % kTogether == 0) {
-            total = (quad < kTogether ? correction : total) + V::widen(partial[m][v]);
-            V::keep(total);
+            sum = (quad < kTogether ? correction(m) : sum) + V::widen(narrow[m][v]);
+            V::keep(sum);
           }
         }
       });
     }
+    Floats factors[kVectors];
+    const auto read = [&](const Line& line) {
+      for_grid<1, kVectors>([&](int, int v) { factors[v] = load<Floats>(line + lane + v * V::kLanes); });
+    };
+    read(block.panel->scales[run]);
     for_grid<kRows, kVectors>([&](int m, int v) {
-      const Floats factor = load<Floats>(scales + v * V::kLanes) * V::broadcast(x[m].steps[run]);
-      sum(m, v) = V::multiply_add(to_floats<V>(totals[m][v]), factor, sum(m, v));
+      totals.add(m, v, to_floats<V>(wide[m][v]), factors[v] * V::broadcast(x[m].steps[run]));
     });
-    if (!offsets) return;
-    for_grid<kRows, kVectors>([&](int m, int v) {
-      sum(m, v) =
-          V::multiply_add(load<Floats>(offsets + v * V::kLanes), V::broadcast(x[m].sums[run]), sum(m, v));
-    });
+    if (!block.has_offsets) return;
+    read(block.panel->offsets[run]);
+    for_grid<kRows, kVectors>(
+        [&](int m, int v) { totals.add(m, v, factors[v], V::broadcast(x[m].sums[run])); });
   }
 };
 

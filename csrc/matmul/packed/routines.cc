@@ -1,6 +1,6 @@
 // Chooses the routines for a format.
 
-#include "matmul/packed/exact.h"
+#include "matmul/packed/floats.h"
 #include "matmul/packed/rounded.h"
 #include "matmul/packed/scales.h"
 #include "matmul/packed/transposing.h"
@@ -31,7 +31,6 @@ void choose_for_bytes(const Matrix& matrix, Kernels& kernels) {
     using Products = Rounded<V, quads.value, (kNarrow < quads.value ? kNarrow : quads.value)>;
     kernels.multiply_rounded = Products::multiply;
     kernels.stream = Products::template stream<Reader>;
-    kernels.multiply_bytes = Exact<V>::multiply_bytes<quads.value>;
   };
   matrix.run_columns == kStepColumns ? choose(Constant<kStepQuads>()) : choose(Constant<kStepQuads / 2>());
   kernels.unpack = Codes<V, kBits, kTable, false>::unpack;
@@ -53,12 +52,13 @@ void choose_for_bits(const Matrix& matrix, Kernels& kernels) {
 
 Kernels choose(const Matrix& matrix) {
   Kernels kernels;
-  kernels.rows_per_fetch = V::kLanes / 2;
-  kernels.multiply_floats = Exact<V>::multiply_floats;
-  kernels.sum_runs = Exact<V>::sum_runs;
+  kernels.fetches = [](int64_t rows) {
+    return divide_up(rows, FloatPanels<V>::kMostRows) * kStripWidth / (2 * V::kLanes);
+  };
+  kernels.multiply_floats = FloatPanels<V>::multiply;
   kernels.round = round_chunk<V>;
   kernels.read_scales = Scales<V>::read;
-  kernels.expand = Exact<V>::expand;
+  kernels.expand = FloatPanels<V>::expand;
   kernels.transpose = transpose<V>;
 
   // AVX2 multiplies seven bits a third faster than eight.

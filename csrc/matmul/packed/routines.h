@@ -30,21 +30,15 @@ struct RoundedChunk {
   float sums[kChunkRuns];           // What the offsets multiply.
 };
 
-// The same without rounding, for a panel of bytes.
-struct ExactChunk {
-  float values[kChunkRuns * kStepColumns];
-  float sums[kChunkRuns];
-};
-
-// And for a panel of floats.
+// The same without rounding, for a panel of floats.
 struct FloatChunk {
   float values[kPanelLines];
 };
 
-// Weights that will be needed soon. Routines fetch some lines of them with each run that they work on.
+// Weights that will be needed soon. Routines fetch some of them with each step or run that they work on.
 struct Lookahead {
   uintptr_t next, end;
-  int64_t lines;
+  int64_t pace;  // In bytes.
 };
 
 // One chunk of some rows of x times a panel, added to their sums.
@@ -53,33 +47,30 @@ struct Block {
   const void* chunks;
   Line* sums;
   int64_t rows, runs;
-  int zero;
   bool has_offsets;
   Lookahead* lookahead;
 };
 
 using Multiply = void(const Block&);
 // Fills the lines for some steps of a tile. They begin at `lines`, which is in either half of a panel.
-using Unpack = void(const Matrix&, const char* codes, int64_t steps, float* lines, Lookahead&);
+using Unpack = void(const Matrix&, const char* codes, int64_t steps, float* lines);
 
 struct Kernels {
-  // A product fetches from its lookahead at least once for each run and so many rows.
-  int rows_per_fetch;
+  // At least how often a product of so many rows fetches from its lookahead, for each run.
+  int64_t (*fetches)(int64_t rows);
 
-  // With float32 activations.
+  // For panels of floats.
   Unpack* unpack;
-  Multiply *multiply_bytes, *multiply_floats;
-  void (*sum_runs)(ExactChunk&, int64_t runs, int run_columns);
+  Multiply* multiply_floats;
 
-  // With rounded ones. The instruction set may want other bytes, which have their own zero.
+  // For rounded activations. The instruction set may want other bytes, which have their own zero.
   int rounded_zero;
   Unpack* unpack_for_rounded;
   Multiply* multiply_rounded;
-  // `x` has whole chunks.
-  void (*round)(const float* x, int64_t runs, int run_columns, int zero, RoundedChunk&);
-  // One row times a chunk of a tile, straight from its codes, added to 16 sums. The panel has the scales.
-  void (*stream)(const Matrix&, const char* codes, int64_t steps, const Panel&, const RoundedChunk&,
-                 float* sums, Lookahead&);
+  // Writes `terms` chunks, each of what those before it left out. `x` is a whole chunk.
+  void (*round)(const float* x, int64_t runs, int run_columns, int zero, int terms, RoundedChunk*);
+  // For few rows: multiplies one tile straight from its codes. The first half of the panel has its scales.
+  void (*stream)(const Matrix&, const char* codes, const Block&);
 
   // Fills one half of a panel's scales and offsets, for some runs of a tile.
   void (*read_scales)(const Matrix&, const char* tile, Range runs, Panel&, int half);

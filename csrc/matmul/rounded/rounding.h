@@ -66,6 +66,11 @@ class Rounder {
     return V::pack_bytes(at(first + 2), at(first), at(first + 6), at(first + 4));
   }
 
+  // What rounding leaves out of a value.
+  ABELE_INLINE Floats remainder(int64_t index) const {
+    return V::multiply_add(to_floats<V>(at(index)), -step_, values_[index]);
+  }
+
  private:
   ABELE_INLINE Ints at(int64_t index) const { return V::round(values_[index] * inverse_); }
 
