@@ -1,12 +1,19 @@
 """Adapters that PEFT wrote."""
 
+import shutil
+import warnings
+
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import abele
+from abele._progress import silent
+from abele.adapters.peft_files import AdapterFolder, adapter_files
+from abele.checkpoints.opening import open_checkpoint
+from abele.loading import resolve
 from tests.abele.adapters import quantised_model, with_random_adapter
-from tests.abele.small_models import edit_json, logits_of, make_model
+from tests.abele.small_models import edit_json, logits_of, make_model, make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
@@ -99,3 +106,54 @@ def test_damaged_weights_are_refused(adapter):
     path.rename(adapter / "adapter_model.bin")
     assert_refused(adapter, "pickled")
     assert_refused(adapter.parent / "absent", "has no adapter_config.json")
+
+
+@pytest.fixture(params=["peft", "abele"])
+def made_for_a(request, tmp_path):
+    """An adapter that names the model "a", beside "b", which has the same shapes."""
+    make_model(tmp_path / "b", seed=1)
+    reference = with_random_adapter(make_model(tmp_path / "a"))
+    reference.save_pretrained(tmp_path / "adapter")
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(tmp_path / "a"))
+    if request.param == "abele":
+        model = open_checkpoint(str(tmp_path / "a"), silent)
+        for name, content in adapter_files(
+            model, AdapterFolder(tmp_path / "adapter").adapter_for(model)
+        ).items():
+            (tmp_path / "adapter" / name).write_bytes(content)
+    return reference
+
+
+def test_its_base_is_the_default_and_another_is_named(tmp_path, made_for_a):
+    adapter = tmp_path / "adapter"
+    found = abele.load(adapter=adapter, quantize=False).logits(TOKENS)
+    np.testing.assert_allclose(found, logits_of(made_for_a, TOKENS), atol=1e-4)
+    with pytest.raises(abele.AbeleError, match=r"made for .*/a, and .*/b is another model"):
+        abele.load(tmp_path / "b", adapter=adapter, quantize=False)
+    abele.export(tmp_path / "a", tmp_path / "copy.gguf")
+    with warnings.catch_warnings(action="error"):
+        assert abele.load(tmp_path / "copy.gguf", adapter=adapter).context == abele.load(adapter).context
+    shutil.rmtree(tmp_path / "a")
+    with pytest.raises(abele.AbeleError, match=r"made for .*/a, which is not there"):
+        abele.load(adapter=adapter)
+
+
+def test_its_own_template_and_generation_settings_are_used(adapter):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "Q: {{ messages[0].content }} A:"
+    tokenizer.save_pretrained(adapter)
+    (adapter / "generation_config.json").write_text('{"max_new_tokens": 3, "suppress_tokens": [257]}')
+    reply = abele.load(adapter.parent / "model", adapter=adapter, quantize=False).generate("Hi")
+    assert (reply.prompt_tokens, reply.tokens) == (len("Q: Hi A:"), 3)
+
+
+def test_an_adapter_in_a_models_folder_is_never_ignored(adapter):
+    both = shutil.copytree(
+        adapter, shutil.copytree(adapter.parent / "model", adapter.parent / "both"), dirs_exist_ok=True
+    )
+    assert resolve(both, None)[1].folder == both
+    (both / "text.txt").write_text("word " * 100)
+    with pytest.raises(abele.AbeleError, match="holds an adapter"):
+        abele.finetune(both / "text.txt", model=both, output=both / "out")
+    with pytest.raises(abele.AbeleError, match="holds an adapter"):
+        abele.quantize(both, both / "out")

@@ -1,10 +1,17 @@
 """Opening folders, and the cache of quantised models."""
 
+import shutil
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import abele
+from abele import _verified
+from abele._progress import silent
+from abele.checkpoints import hub
+from abele.checkpoints.opening import open_float
+from abele.loading import open_quantised
 from tests.abele.small_models import edit_json, make_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -113,3 +120,55 @@ def test_an_index_cannot_lead_out_of_its_folder(tmp_path):
     edit_json(tmp_path / "model.safetensors.index.json", weight_map={DOWN: "../other.safetensors"})
     with pytest.raises(abele.AbeleError, match="same folder"):
         abele.load(tmp_path)
+
+
+def test_a_loaded_model_needs_none_of_its_files(folder, cache):
+    expected = abele.load(folder).generate("Hi", max_tokens=4, temperature=0)
+    models = abele.load(folder), abele.load(folder, quantize=False)
+    shutil.rmtree(folder)
+    shutil.rmtree(cache / "models")
+    quantised, floats = (model.generate("Hi", max_tokens=4, temperature=0) for model in models)
+    assert (quantised.text, floats.prompt_tokens) == (expected.text, expected.prompt_tokens)
+
+
+def test_weights_that_are_overwritten_while_open_are_not_mixed(folder):
+    model = abele.load(folder, quantize=False)
+    with (folder / "model.safetensors").open("ab") as file:
+        file.write(b" ")
+    with pytest.raises(abele.AbeleError, match="overwritten while it was in use"):
+        model.logits([1])
+
+
+def test_the_cache_knows_its_revision(tmp_path, monkeypatch):
+    old, new = "a" * 40, "b" * 40
+    branches = {"main": old, "v1": old}
+    for seed, commit in enumerate((old, new)):
+        make_model(tmp_path / commit, seed=seed, num_hidden_layers=1)
+
+    def download(name, revision, bits):
+        commit = branches.get(revision or "main", revision)
+        return tmp_path / commit, commit
+
+    def commits(name):
+        return {open_(name, silent).name.rpartition("@")[2] for open_ in (open_quantised, open_float)}
+
+    monkeypatch.setattr(hub, "download", download)
+    assert commits("owner/model") == {old}
+    branches["main"] = new
+    assert commits("owner/model") == commits("owner/model@v1") == {old}
+    assert commits("owner/model@main") == commits("owner/model") == {new}
+    assert commits(f"owner/model@{old}") == {old}
+    assert commits("owner/model") == {new}
+    with pytest.raises(abele.AbeleError, match="Only a model on the hub has a revision"):
+        abele.load(tmp_path / old, revision="main")
+
+
+def test_an_unchanged_file_is_verified_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(_verified, "_SMALLEST_REMEMBERED", 0)
+    monkeypatch.setattr(_verified, "_SETTLED_NS", -(10**9))
+    path, checked = tmp_path / "weights", []
+    for content in (b"a", None, b"bb", None):
+        if content:
+            path.write_bytes(content)
+        _verified.verified_once(path.stat(), lambda: checked.append(path.read_bytes()))
+    assert checked == [b"a", b"bb"]

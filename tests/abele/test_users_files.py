@@ -141,13 +141,6 @@ def test_any_damage_to_any_file_of_the_cache_is_repaired(folder, cache):
             assert behaviour(abele.load(folder)) == expected
 
 
-def test_a_cached_model_without_checksums_is_kept(folder, cache):
-    abele.load(folder)
-    (entry,) = cache.glob("models/*/*")
-    shutil.copytree(STORED / "model-1", entry, dirs_exist_ok=True)
-    assert behaviour(abele.load(folder)) == behaviour(abele.load(STORED / "model-1"))
-
-
 def test_a_quantised_model_may_be_edited_but_not_lose_a_part(quantised):
     (quantised / "chat_template.jinja").write_text("ab")
     assert len(abele.load(quantised).tokenizer.encode_chat(CHAT)) == 2

@@ -36,6 +36,19 @@ def test_a_training_state_resumes_with_its_arrays(tmp_path):
     assert run.state.step == len(run.losses) > 0
 
 
+def test_a_run_on_a_float_model_goes_on_but_not_on_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path / "cache"))
+    home = shutil.copytree(HERE / "run-1", tmp_path / "run")
+
+    def resume(model):
+        return abele.finetune(home / "text.txt", model=model, output=home / "adapter", steps=3, rank=1)
+
+    with pytest.raises(abele.AbeleError, match="different model weights"):
+        resume(HERE / "model-1")
+    report = resume(home / "model")
+    assert (report.resumed_from, report.losses[:2]) == (2, [6.277984619140625, 5.751008033752441])
+
+
 def test_a_checkpoint_gives_its_values_and_its_step():
     ir = popxl.Ir()
     with ir.main_graph:

@@ -17,7 +17,8 @@ from abele.checkpoints.names import at_revision, local_path, split_revision
 from abele.errors import AbeleError
 from abele.weights.spec import Kind
 
-# The entry of an adapter's metadata.
+WEIGHTS = "adapter_model.safetensors"
+# The entry of that file's metadata.
 SKETCH = "abele_base_sketch"
 _WEIGHTS_OF_A_KIND, _VALUES = 6, 64
 # Vectors are never quantised, but some formats round them to 16 bits. Even 3-bit matrices stay far closer
@@ -59,7 +60,7 @@ def check_base(folder: Path, base: str | None, sketch: str | None, model: Checkp
                 f"checked that {model.name} is the same model.",
                 stacklevel=2,
             )
-    elif not _matches(model, sketch):
+    elif not _matches(model, sketch, folder):
         raise AbeleError(
             f"The adapter in {folder} was made for {base}, and {model.name} is another model. Name no "
             "model, to use the adapter's own. To apply it here anyway, remove base_model_name_or_path "
@@ -84,20 +85,18 @@ def _sketch_by_name(base: str) -> str | None:
         return None
 
 
-def _matches(model: Checkpoint, sketch: str) -> bool:
+def _matches(model: Checkpoint, sketch: str, folder: Path) -> bool:
     weights = model.architecture.weights
     try:
         expected = {name: np.array(values, np.float64) for name, values in json.loads(sketch).items()}
     except (ValueError, TypeError, AttributeError) as error:
-        raise AbeleError(f"The adapter's {SKETCH} is damaged: {error}.") from error
+        raise AbeleError(f"{SKETCH} in {folder / WEIGHTS} is damaged: {error}.") from error
     if not expected.keys() <= weights.keys():
         return False
     for kind, tolerance in _TOLERANCES.items():
         names = [name for name in expected if weights[name].kind is kind]
-        found, wanted = (
-            np.hstack([0, *map(values, names)])
-            for values in (lambda n: _first_values(model, n), expected.get)
-        )
+        found = np.hstack([[], *(_first_values(model, name) for name in names)])
+        wanted = np.hstack([[], *(expected[name].ravel() for name in names)])
         if found.shape != wanted.shape or np.linalg.norm(found - wanted) > tolerance * np.linalg.norm(wanted):
             return False
     return True

@@ -6,17 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from abele._tensor_file import TensorFile, tensor_bytes
-from abele.adapters.base_model import SKETCH, check_base, default_base, sketch_of
+from abele.adapters.base_model import SKETCH, WEIGHTS, check_base, default_base, sketch_of
 from abele.adapters.lora import Adapter, Lora
 from abele.adapters.peft_config import AdapterConfig
 from abele.architectures.architecture import Architecture
 from abele.checkpoints.checkpoint import Checkpoint
-from abele.checkpoints.names import split_revision
+from abele.checkpoints.names import ADAPTER_CONFIG, split_revision
 from abele.errors import AbeleError
 from abele.weights.spec import Kind, Piece, WeightSpec
 
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
+CONFIG = ADAPTER_CONFIG
 
 
 class AdapterFolder:

@@ -88,7 +88,7 @@ def _check_size(architecture: Architecture, bits: int) -> None:
     """A damaged configuration may claim any size, so this lists only one layer."""
     source, layers = architecture.config.source, architecture.layers
     outer, first = list(architecture.outer_weights()), list(architecture.layer_weights(0))
-    require_memory(4 * max(spec.size // spec.experts for spec in first), f"One matrix of {source}")
+    require_memory(max(spec.size // spec.experts for spec in first), f"One matrix of {source}")
     count = sum(spec.size for spec in outer) + layers * sum(spec.size for spec in first)
     require_memory(count * bits // 8, f"{source}, with {layers} layers in {bits} bits,")
     if layers > _MOST_LAYERS:

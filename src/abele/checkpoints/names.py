@@ -6,12 +6,23 @@ from pathlib import Path
 from abele.errors import AbeleError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def local_path(name: str) -> Path | None:
     """The file or folder of this name, or None if it can only be a name on the hub."""
     path = Path(os.path.expanduser(name))
     return path if os.path.exists(path) else None
+
+
+def without_adapter(model: str | os.PathLike[str]) -> str:
+    """The name of a model, for work that would ignore an adapter in its folder."""
+    name = os.fspath(model)
+    if (path := local_path(name)) and os.path.exists(path / ADAPTER_CONFIG):
+        raise AbeleError(
+            f"{name} holds an adapter. Merge it into its model with `abele export`, and use that."
+        )
+    return name
 
 
 def split_revision(name: str) -> tuple[str, str | None]:

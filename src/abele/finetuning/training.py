@@ -13,7 +13,7 @@ from abele._memory import refusing_too_large
 from abele._numbers import integer, real
 from abele._progress import Progress, silent
 from abele.adapters.peft_files import adapter_files
-from abele.checkpoints.names import DEFAULT_MODEL
+from abele.checkpoints.names import DEFAULT_MODEL, without_adapter
 from abele.errors import AbeleError
 from abele.finetuning.data import cut
 from abele.finetuning.data_files import read_data
@@ -108,7 +108,7 @@ def finetune(
     _check_settings(steps, rank, alpha, learning_rate, batch_size, replicas, seed, save_every)
     examples, folder = read_data(Path(os.path.expanduser(data))), Path(os.path.expanduser(output)).absolute()
     with claimed_for(folder, replicas) as target:
-        base = open_quantised(os.fspath(model), progress)
+        base = open_quantised(without_adapter(model), progress)
         progress("Reading the data", None)
         dataset = cut(examples, base.tokenizer, base.architecture, context)
         del examples

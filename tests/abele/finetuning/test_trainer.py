@@ -55,7 +55,7 @@ def test_losses_gradients_and_steps_match(tmp_path, monkeypatch, size, settings)
     trainer = Trainer(model, state, batch_size=4, learning_rate=LEARNING_RATE, **settings)
     shape = (4, settings["context"])
     for _ in range(3):
-        tokens = generator.integers(0, model.architecture.vocabulary, shape, np.int32)
+        tokens = generator.integers(0, checkpoint.architecture.vocabulary, shape, np.int32)
         batch = Windows(tokens, generator.random(shape) < [[0.3], [0.5], [0.8], [1]])
         optimizer.zero_grad()
         loss = torch_loss(reference, batch)

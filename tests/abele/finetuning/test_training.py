@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -13,6 +14,7 @@ import torch
 import abele
 from abele.cli import main
 from abele.finetuning.output import claimed
+from abele.finetuning.trainer import Trainer
 from tests.abele.adapters import TEXT, chat, json_lines, with_quantised_weights
 from tests.abele.small_models import logits_of, make_model, make_tokenizer
 
@@ -68,13 +70,13 @@ def test_held_out_loss_falls_and_peft_agrees(home, finished, tmp_path):
 # Each save replaces the state, the weights and the configuration.
 @pytest.mark.parametrize(("replacements", "saved"), [(0, 0), (3, 10), (7, 30)])
 def test_a_run_killed_while_saving_resumes_exactly(home, train, finished, tmp_path, replacements, saved):
-    allowed, replace = iter(range(replacements)), os.rename
+    allowed, rename = iter(range(replacements)), os.rename
 
     def replace_until_killed(source, target):
         if str(target).startswith(str(tmp_path)) and next(allowed, None) is None:
             os.truncate(source, 100)
             raise Killed
-        replace(source, target)
+        rename(source, target)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         patch.setattr(os, "rename", replace_until_killed)
@@ -95,10 +97,12 @@ def test_a_run_can_be_extended(train, finished, tmp_path):
 def test_a_resume_with_anything_changed_is_refused(home, train, finished, tmp_path):
     before = contents(home / "finished")
     (tmp_path / "other.txt").write_text(TEXT.replace("hen", "fox"))
-    make_model(tmp_path / "other", "qwen2")
+    make_model(tmp_path / "other", seed=1)
+    make_model(tmp_path / "turned", rope_parameters={"rope_theta": 500.0})
     for changes, message in [
         ({"data": tmp_path / "other.txt"}, "different data"),
         ({"model": tmp_path / "other"}, "different model weights"),
+        ({"model": tmp_path / "turned"}, "different model settings"),
         ({"rank": 4}, "rank 8, not 4"),
         ({"learning_rate": 0.1}, "learning rate 0.0005, not 0.1"),
         ({"context": 32}, "context 64, not 32"),
@@ -143,6 +147,7 @@ def test_two_runs_cannot_share_a_folder(train, tmp_path):
         ({"rank": 10**9}, "rank can be at most"),
         ({"learning_rate": float("nan")}, "learning rate must be positive"),
         ({"replicas": 2, "batch_size": 3}, "cannot share a batch of 3"),
+        ({"rank": 2.5}, "rank must be a whole number"),
         ({"seed": -1}, "seed cannot be negative"),
         ({"context": 1}, "from 2 to 200"),
         ({"data": "absent.txt"}, "Cannot read absent.txt"),
@@ -154,10 +159,47 @@ def test_bad_requests_leave_nothing_behind(train, tmp_path, settings, message):
     assert not (tmp_path / "adapter").exists()
 
 
-def test_a_run_that_diverges_keeps_its_last_finite_state(train, tmp_path):
-    with pytest.raises(abele.AbeleError, match="NaN or infinity"):
-        train(tmp_path, learning_rate=1e30, save_every=1)
-    assert all(np.isfinite(x).all() for x in safetensors.numpy.load_file(tmp_path / STATE).values())
+def test_the_advice_after_diverging_can_be_followed(home, train, finished, tmp_path):
+    with pytest.raises(abele.AbeleError, match="NaN or infinity. Run again with a lower learning rate"):
+        train(tmp_path / "run", learning_rate=1e30, steps=5, save_every=1)
+    if (tmp_path / "run").exists():
+        assert np.isfinite(abele.load(adapter=tmp_path / "run").logits([1, 2, 3])).all()
+    report = train(tmp_path / "run", steps=5)
+    assert (report.resumed_from, report.losses) == (0, finished.losses[:5])
+
+
+def test_weights_that_give_nan_never_replace_a_good_save(train, tmp_path, monkeypatch):
+    train(tmp_path, steps=3)
+    good, state_of = contents(tmp_path)["adapter_model.safetensors"], Trainer.state
+
+    def finite_but_overflowing(trainer):
+        state = state_of(trainer)
+        return replace(state, adapter={name: np.full_like(x, 1e30) for name, x in state.adapter.items()})
+
+    with monkeypatch.context() as patch, pytest.raises(abele.AbeleError, match="Step 4 gave NaN"):
+        patch.setattr(Trainer, "state", finite_but_overflowing)
+        train(tmp_path, steps=4)
+    assert contents(tmp_path)["adapter_model.safetensors"] == good
+    assert train(tmp_path, steps=4, learning_rate=1e-4).resumed_from == 3
+
+
+def test_a_run_that_is_stopped_before_its_first_save_leaves_no_adapter(train, tmp_path):
+    def stop(step, last, loss):
+        raise Killed
+
+    with pytest.raises(Killed):
+        train(tmp_path / "run", on_step=stop)
+    assert not (tmp_path / "run").exists()
+
+
+def test_numpy_numbers_are_numbers(train, finished, tmp_path):
+    numbers = {
+        "rank": np.int64(8),
+        "alpha": np.float32(16),
+        "learning_rate": np.float64(5e-4),
+        "seed": np.uint8(0),
+    }
+    assert train(tmp_path, steps=np.int32(2), context=np.int64(64), **numbers).losses == finished.losses[:2]
 
 
 def test_the_commands_train_on_chats_and_use_the_adapter(home, tmp_path, monkeypatch, capsys):
