@@ -12,6 +12,7 @@ nav:
   - checkpoints.md
   - models.md
   - generation.md
+  - model-files.md
   - finetuning.md
   - scaling.md
   - debugging.md
