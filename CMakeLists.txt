@@ -25,6 +25,7 @@ add_library(abele_kernels MODULE
   csrc/isa.cc
   csrc/parallel.cc
   csrc/ffi/batch.cc
+  csrc/norm/handler.cc
   csrc/sampling/handler.cc
   csrc/attention/attend.cc
   csrc/attention/handler.cc

@@ -5,6 +5,7 @@ from abele_kernels._convolution import ConvGeometry, conv_data_gradient, conv_we
 from abele_kernels._dense import dense_matmul
 from abele_kernels._int4 import int4_decompress, int4_matmul
 from abele_kernels._int8 import int8_decompress, int8_matmul
+from abele_kernels._norm import rms_norm
 from abele_kernels._packed import packed_decompress, packed_matmul, packed_rows
 from abele_kernels._packing import (
     TILE_ROWS,
@@ -51,6 +52,7 @@ __all__ = [
     "packed_shape",
     "paged_attention",
     "plain_jax",
+    "rms_norm",
     "routed_matmul",
     "sample_tokens",
     "store_in_cache",

@@ -15,6 +15,7 @@ ROUTED_MATMUL = "abele_routed_matmul_v1"
 CACHED_ATTENTION = "abele_cached_attention_v3"
 STORE_IN_CACHE = "abele_store_in_cache_v2"
 SAMPLE_TOKENS = "abele_sample_tokens_v1"
+RMS_NORM = "abele_rms_norm_v1"
 CONVOLUTION = "abele_convolution_v1"
 DENSE_MATMUL = "abele_dense_matmul_v1"
 
@@ -31,6 +32,7 @@ for _name in (
     CACHED_ATTENTION,
     STORE_IN_CACHE,
     SAMPLE_TOKENS,
+    RMS_NORM,
     CONVOLUTION,
     DENSE_MATMUL,
 ):

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
+import abele_kernels
 from abele.config import Config
 from popxl import Tensor, ops
+from popxl.extend import Primitive, derived
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -45,9 +47,12 @@ def activation_from(config: Config, key: str) -> Activation:
     return _ACTIVATIONS[config.one_of(key, *_ACTIVATIONS)]
 
 
+_RMS_NORM = Primitive("RmsNorm", lambda x, _, epsilon: x.spec, abele_kernels.rms_norm, grad=derived(0, 1))
+
+
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Scales the last axis to a root mean square of one, and then by `weight`."""
-    return x / ops.sqrt(ops.mean(x * x, axis=x.rank - 1, keepdims=True) + epsilon) * weight
+    return _RMS_NORM(x, weight, epsilon=epsilon)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:

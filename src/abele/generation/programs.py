@@ -101,19 +101,30 @@ def _batch(cache: KVCache, rows: int) -> Shapes:
 def _last_hidden_state(
     network: Network, tensors: Mapping[str, Tensor], is_step: bool
 ) -> tuple[Stages, Tensor]:
-    def without_padding(layer: StoredLayer, role: str, x: Tensor, experts: Tensor | None) -> Tensor:
-        """A product skips last rows that are all zeros, and rows that have no expert."""
-        slots = layer.tensors.get("slots", tensors["slots"])
-        is_real = ops.greater(slots, popxl.constant(-1)).reshape((-1, 1))
-        if experts is None:
-            return product(layer, role, ops.where(is_real, x, popxl.constant(0.0, x.dtype)), None)
-        chosen = ops.where(is_real, experts.reshape((slots.shape[0], -1)), popxl.constant(-1))
-        return product(layer, role, x, chosen.reshape(experts.shape))
+    """Products skip rows of zeros, and rows with no expert. Padding starts as zeros, but biases fill it."""
+    is_padded = tensors["tokens"].shape[0] > 1
+    has_biases = any(name.endswith(".bias") and "qkv" not in name for name in network.architecture.weights)
 
-    projector = without_padding if tensors["tokens"].shape[0] > 1 else product
-    stages = Stages(network, tensors, PagedAttention(tensors, is_step), projector)
+    def project(layer: StoredLayer, role: str, x: Tensor, experts: Tensor | None) -> Tensor:
+        slots = layer.tensors.get("slots", tensors["slots"])
+        if is_padded and experts is not None:
+            experts = _with_padding(experts, slots, -1)
+        elif is_padded and has_biases:
+            x = _with_padding(x, slots, 0)
+        return product(layer, role, x, experts)
+
+    stages = Stages(network, tensors, PagedAttention(tensors, is_step), project)
     positions = stages.positions(tensors["positions"], tensors["lengths"])
-    return stages, stages.blocks(stages.embed(tensors["tokens"], positions), positions)
+    x = stages.embed(tensors["tokens"], positions)
+    return stages, stages.blocks(_with_padding(x, tensors["slots"], 0) if is_padded else x, positions)
+
+
+def _with_padding(x: Tensor, slots: Tensor, value: int) -> Tensor:
+    """`x`, whose entries are those of each token in turn, with `value` for those of padding."""
+    is_real = ops.greater(slots, popxl.constant(-1)).reshape((-1, 1))
+    return ops.where(is_real, x.reshape((slots.shape[0], -1)), popxl.constant(value, x.dtype)).reshape(
+        x.shape
+    )
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
