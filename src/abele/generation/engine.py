@@ -17,13 +17,14 @@ from abele.generation.sampler import Sampler
 from abele.network.network import Network
 
 # The tokens that one call takes. Padding costs little, so few sizes are compiled, each when it is first used.
-CHUNK = 64
+# A chunk is whole tiles of the kernels. Each expert sees only some of its tokens, so it is then longer.
+CHUNK, _CHUNK_WITH_EXPERTS = 96, 288
 STEP_ROWS = 16
 # A run takes as many steps as read this many bytes of weights, so that text still flows.
 _BYTES_A_RUN = 2**31
 
 _Key: TypeAlias = tuple[Callable[[Network, KVCache, int], Program], int]
-_PREFILL, _STEP, _BATCHED_STEP = (prefill_program, CHUNK), (step_program, 1), (step_program, STEP_ROWS)
+_STEP, _BATCHED_STEP = (step_program, 1), (step_program, STEP_ROWS)
 
 
 class Clock:
@@ -75,6 +76,8 @@ class Engine:
     def __init__(self, network: Network, cache: KVCache, clock: Clock) -> None:
         self.network, self.cache, self._clock = network, cache, clock
         self.most_steps = min(MOST_STEPS, _BYTES_A_RUN // network.weight_bytes + 1)
+        has_experts = any(spec.experts > 1 for spec in network.architecture.weights.values())
+        self.chunk = _CHUNK_WITH_EXPERTS if has_experts else CHUNK
         self._programs: dict[_Key, Program] = {}
 
     def kind(self, length: int) -> Kind:
@@ -88,8 +91,8 @@ class Engine:
         return (min(switch, longest) if length <= switch else longest) - length + 1
 
     def prefill(self, feeds: Sequence[Feed]) -> None:
-        """Put up to `CHUNK` tokens into the cache."""
-        program = self._program(_PREFILL)
+        """Put up to `chunk` tokens into the cache."""
+        program = self._program((prefill_program, self.chunk))
         self._place(program, feeds)
         program.run()
         for feed in feeds:
@@ -120,7 +123,7 @@ class Engine:
 
     def warm_up(self, *, prefill: bool = True, batches: bool = True) -> None:
         """Compile the step for one token, and what else is asked for."""
-        self._compile([_STEP, *[_PREFILL] * prefill, *[_BATCHED_STEP] * batches])
+        self._compile([_STEP, *[(prefill_program, self.chunk)] * prefill, *[_BATCHED_STEP] * batches])
 
     def _program(self, key: _Key) -> Program:
         self._compile([key])

@@ -76,7 +76,8 @@ class Scheduler:
 
     def _prefill(self) -> None:
         reading = sorted((request for request in self.running if request.unread > 0), key=lambda r: r.unread)
-        feeds, room = [], CHUNK
+        # Replies that are under way wait for the chunk.
+        feeds, room = [], reading[0].engine.chunk if reading and len(reading) == len(self.running) else CHUNK
         for request in reading[:MOST_SEQUENCES]:
             if room and request.engine is reading[0].engine:
                 slot, count = _slot_of(request), min(room, request.unread)

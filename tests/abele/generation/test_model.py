@@ -15,8 +15,8 @@ from tests.abele.generation.replies import TOKENIZER, Submitted, greedy, tokens_
 from tests.abele.small_models import logits_of, make_model
 
 STORY = "Über den Fluß und in die Wälder, " * 8
-# The template adds 21 tokens, so the ends of these fall on and around those of the pages.
-PROMPTS = ["a" * 43, "b" * 44, "c" * 45, STORY[:140], STORY[:140], STORY[:120], "d" * 109, "Hi"]
+# The template adds 21 tokens, so the ends of these fall on and around those of pages and chunks.
+PROMPTS = ["a" * 43, "b" * 44, "c" * 45, STORY[:140], STORY[:140], STORY[:120], "d" * 76, "Hi"]
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,7 @@ def test_a_long_prompt_does_not_stall_a_reply(model):
 
     Submitted(model, [1, 2], listen, max_tokens=30, **GREEDY).result()
     long[0].result()
-    assert 4 <= order.index("long") < 10
+    assert 3 <= order.index("long") < 10
 
 
 def test_requests_wait_and_make_way_within_the_budget(model, small):
