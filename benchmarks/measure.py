@@ -48,7 +48,7 @@ def peak_bytes(command: list[str], environment: Mapping[str, str] | None = None)
     # A child starts with its parent's peak, so a small process stands between.
     runner = (
         "import resource, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "subprocess.run(sys.argv[1:], check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     return 1024 * int(subprocess.check_output([sys.executable, "-c", runner, *command], env=environment))

@@ -1,79 +1,83 @@
-"""Whole models beside llama.cpp."""
+"""`abele generate` with its default weights and no speculation, beside llama.cpp's `llama-bench` on Q4_0."""
 
-import itertools
-import tempfile
-from collections.abc import Iterator
-from functools import partial
+import json
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import abele
-from abele.checkpoints.hub import download
-from abele.text.tokenizer import Message, Tokenizer
-from benchmarks.measure import Result, in_turns
+from benchmarks.inference.stacks import plain_read
+from benchmarks.measure import THREADS, Result, in_turns, timer
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 STEPS = 64
-# What is measured, by the length of the prompt, and its target.
-WORK = {
-    128: ("decoding at 128 tokens", 1.25),
-    1024: ("decoding at 1,024 tokens", 1.25),
-    512: ("512-token prompt", 1),
+PROMPT, DECODING = "prompt_tokens_per_second", "tokens_per_second"
+# Times llama.cpp's speed, by the work, the length of the prompt and the model.
+TARGETS = {
+    (DECODING, 128): {"135M": 1.25, "360M": 1.6, "1.7B": 1.6},
+    (DECODING, 4096): {"360M": 2.75, "1.7B": 2.25},
+    (PROMPT, 512): {"135M": 1.0, "360M": 2.75, "1.7B": 2.75},
+    (PROMPT, 4096): {"360M": 2.75, "1.7B": 2.75},
 }
-
-_turns = itertools.count()
-
-
-def _conversation(tokenizer: Tokenizer, length: int) -> list[Message]:
-    """`length` tokens that ask for a long reply. They start differently each time, so that none is cached."""
-    opening = f"{next(_turns) % 10} is a number."
-
-    def padded(words: int) -> list[Message]:
-        request = "Write a long story about a lighthouse keeper."
-        return [
-            {"role": "system", "content": opening + " word" * words},
-            {"role": "user", "content": request},
-        ]
-
-    return padded(length - len(tokenizer.encode_chat(padded(0))))
+# llama-bench warms up with the whole prompt, which a long one does not need.
+_LONGEST_WARMED = 512
 
 
-def _abele_speed(model: abele.Model, tokenizer: Tokenizer, length: int, decodes: bool) -> float:
-    reply = model.generate(
-        _conversation(tokenizer, length), max_tokens=STEPS if decodes else 1, temperature=0
+def _prompt(model: abele.Model, length: int) -> str:
+    """With the chat template's, it has `length` tokens."""
+    request = "Write a long story about a lighthouse keeper."
+    used = len(model.tokenizer.encode_chat([{"role": "user", "content": request}]))
+    return request + " word" * (length - used)
+
+
+def _abele(size: str, prompt: str) -> dict[str, float]:
+    command = [sys.executable, "-m", "abele", "generate", "--model", MODELS[size], "--json"]
+    command += ["--no-speculate", "--ignore-eos", "--max-tokens", str(STEPS)]
+    return json.loads(subprocess.run(command, input=prompt.encode(), capture_output=True, check=True).stdout)
+
+
+def _llama_cpp(path: Path, work: str, length: int) -> float:
+    """The better of its two kinds of attention."""
+    sizes = f"-p 0 -n {STEPS} -d {length}" if work == DECODING else f"-p {length} -n 0"
+    options = f"{sizes} -t {THREADS} -fa 0,1 -r 1 -o json {'--no-warmup' * (length > _LONGEST_WARMED)}"
+    printed = subprocess.run(["llama-bench", "-m", path, *options.split()], capture_output=True, check=True)
+    return max(test["avg_ts"] for test in json.loads(printed.stdout))
+
+
+def _compare(size: str, lengths: Iterable[int], path: Path, rounds: int) -> Iterator[Result]:
+    model = abele.load(MODELS[size])
+    weights, peer = model._network.weight_bytes, path.stat().st_size
+    yield Result(
+        f"{size}, size", f"{weights / 1e6:.1f} MB", f"Q4_0: {peer / 1e6:.1f} MB", peer / weights, 1 / 1.05
     )
-    return reply.tokens_per_second if decodes else reply.prompt_tokens_per_second
+    _abele(size, "This compiles its programs.")
+
+    for length in lengths:
+        works = [work for work in (DECODING, PROMPT) if (work, length) in TARGETS] or [DECODING, PROMPT]
+        readings = defaultdict(list)
+        for _ in range(rounds):
+            reply = _abele(size, _prompt(model, length))
+            for work in works:
+                readings[work].append((reply[work], _llama_cpp(path, work, length)))
+        for work in works:
+            ours, theirs = map(statistics.median, zip(*readings[work], strict=True))
+            name = (
+                f"{size}, decoding at {length:,} tokens"
+                if work == DECODING
+                else f"{size}, {length:,}-token prompt"
+            )
+            target, speed = TARGETS.get((work, length), {}).get(size), f"{ours:.1f} tokens/s"
+            yield Result(name, speed, f"llama.cpp: {theirs:.1f}", ours / theirs, target)
+            if (size, work, length) == ("1.7B", DECODING, 128):
+                reads = 1 / in_turns({"read": timer(plain_read(weights))}, rounds)["read"]
+                yield Result(
+                    f"{name}, against the limit", speed, f"plain read: {reads:.1f}", ours / reads, 0.9
+                )
 
 
-def _compare(size: str, scratch: Path, rounds: int) -> Iterator[Result]:
-    from benchmarks.inference.llama_cpp_peer import LlamaCpp, write_q4_0
-
-    folder, path = download(MODELS[size]), scratch / f"{size}.gguf"
-    write_q4_0(folder, path)
-    model, tokenizer = abele.load(MODELS[size], int8_activations=True), Tokenizer.from_folder(folder)
-    ours, theirs = model._network.weight_bytes / 1e6, path.stat().st_size / 1e6
-    yield Result(f"{size}, size", f"{ours:.1f} MB", f"Q4_0: {theirs:.1f} MB", theirs / ours, 1 / 1.05)
-
-    peers = {"llama.cpp": LlamaCpp(path, False), "llama.cpp, flash attention": LlamaCpp(path, True)}
-    answer = peers["llama.cpp"].next_token(tokenizer.encode("The capital of France is the city of"))
-    assert tokenizer.decode([answer]) == " Paris", "The file for llama.cpp holds another model."
-
-    def peer_speed(peer: LlamaCpp, length: int, decodes: bool) -> float:
-        return peer.speeds(tokenizer.encode_chat(_conversation(tokenizer, length)), STEPS * decodes)[decodes]
-
-    for length, (work, target) in WORK.items():
-        decodes = work.startswith("decoding")
-        contenders = {name: partial(peer_speed, peer, length, decodes) for name, peer in peers.items()}
-        speeds = in_turns(
-            {"Abele": partial(_abele_speed, model, tokenizer, length, decodes), **contenders}, rounds
-        )
-        best = max(peers, key=speeds.__getitem__)
-        ours, theirs = speeds["Abele"], speeds[best]
-        yield Result(
-            f"{size}, {work}", f"{ours:.0f} tokens/s", f"{best}: {theirs:.0f}", ours / theirs, target
-        )
-
-
-def results(rounds: int) -> Iterator[Result]:
-    with tempfile.TemporaryDirectory() as scratch:
-        for size in MODELS:
-            yield from _compare(size, Path(scratch), rounds)
+def results(sizes: Iterable[str], lengths: Iterable[int], gguf: Path, rounds: int) -> Iterator[Result]:
+    for size in sizes:
+        yield from _compare(size, lengths, gguf / f"SmolLM2-{size}-Instruct-Q4_0.gguf", rounds)

@@ -29,7 +29,8 @@ def _milliseconds(layers: list[stacks.Layer], rows: int, rounds: int) -> dict[st
     timers = {name: timer(run) for name, run in runs.items()}
     timers |= {f"{mode} dim=-1": timer(stacks.in_abele(layers, x, -1, int8)) for mode, int8 in MODES.items()}
     if rows == 1:
-        timers["plain read"] = timer(stacks.plain_read(layers))
+        size = sum(codes.nbytes // 2 + 2 * scale.nbytes for codes, scale in layers)
+        timers["plain read"] = timer(stacks.plain_read(size))
     return {name: 1000 * seconds / len(layers) for name, seconds in in_turns(timers, rounds).items()}
 
 

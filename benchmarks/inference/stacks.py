@@ -113,13 +113,12 @@ def in_onnx_runtime(layers: list[Layer], x: np.ndarray, accuracy_level: int) -> 
     return lambda: session.run(None, {"x0": x})[0]
 
 
-def plain_read(layers: list[Layer]) -> Callable[[], object]:
-    """Reads as many bytes as Abele's layers have, on every thread, and does next to nothing with them."""
+def plain_read(size: int) -> Callable[[], object]:
+    """Reads so many bytes on every thread, and does next to nothing with them."""
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder) / "read.so", Path(__file__).with_name("read.c")
         subprocess.run(["cc", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", library], check=True)
         read = ctypes.CDLL(str(library)).read_words
     read.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    size = sum(codes.nbytes // 2 + 2 * scale.nbytes for codes, scale in layers)
     shares, pool = np.array_split(np.ones(size // 8, np.uint64), THREADS), ThreadPoolExecutor(THREADS)
     return lambda: list(pool.map(lambda share: read(share.ctypes.data, share.size), shares))

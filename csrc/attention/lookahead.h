@@ -23,14 +23,18 @@ class Lookahead {
       for (int64_t row = 0; rows.scales && row <= kRows; row += kCacheLine / sizeof(float))
         prefetch<kSecondLevel>(rows.scales, row * sizeof(float));
     }
-    bytes_ = smaller(count, kRows) * cache.depth * size_of(cache.types[kKeys]);
+    const int64_t sizes[] = {size_of(cache.types[kKeys]), size_of(cache.types[kValues])};
+    const int64_t widest = sizes[sizes[kValues] > sizes[kKeys]];
+    for (int part = 0; part < 2; ++part) shifts_[part] = __builtin_ctzll(widest / sizes[part]);
+    bytes_ = smaller(count, kRows) * cache.depth * widest;
   }
 
   // Call it for so many bytes that have been used.
   ABELE_INLINE void fetch(int64_t bytes) {
     for (owed_ += bytes; owed_ > 0 && offset_ < bytes_; owed_ -= kStreams * kCacheLine, offset_ += kCacheLine) {
       ABELE_UNROLL
-      for (const char* start : starts_) prefetch<kSecondLevel>(start, offset_);
+      for (int stream = 0; stream < kStreams; ++stream)
+        prefetch<kSecondLevel>(starts_[stream], offset_ >> shifts_[stream % 2]);
     }
   }
 
@@ -39,6 +43,7 @@ class Lookahead {
   static constexpr int64_t kRows = 2 * kStreamedPositions / kStreams;
 
   const char* starts_[kStreams] = {};
+  int shifts_[2] = {};  // The narrower part goes more slowly.
   int64_t bytes_ = 0, offset_ = 0, owed_ = 0;
 };
 

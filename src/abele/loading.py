@@ -39,6 +39,7 @@ def load(
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     draft: str | os.PathLike[str] | None = None,
     kv_cache_bytes: int | None = None,
+    kv_cache_bits: int | None = None,
     max_batch: int = USUAL_BATCH,
     progress: Progress = silent,
 ) -> Model:
@@ -55,6 +56,7 @@ def load(
         adapters: The folders of adapters that a request can choose by name, in place of `adapter`.
         draft: A smaller model with the same tokenizer, which guesses tokens for speculative decoding.
         kv_cache_bytes: The most memory for keys and values. Requests wait while it is full.
+        kv_cache_bits: 8, 16 or 32 for each of their entries. By default it suits the weights.
         max_batch: The most requests that run together.
         progress: Called with the name of a long stage, and the fraction of it done or None.
 
@@ -72,7 +74,7 @@ def load(
         network = base.network.with_adapter(folder.adapter_for(base.checkpoint))
         return Variant(network, adapted(base.checkpoint, folder))
 
-    serving = Serving(kv_cache_bytes=kv_cache_bytes, max_batch=max_batch)
+    serving = Serving(kv_cache_bytes=kv_cache_bytes, kv_cache_bits=kv_cache_bits, max_batch=max_batch)
     folders = {key: AdapterFolder(Path(os.path.expanduser(path))) for key, path in (adapters or {}).items()}
     base = opened(name)
     serving = replace(

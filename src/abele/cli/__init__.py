@@ -1,7 +1,9 @@
 """The `abele` command."""
 
+import gc
 import importlib
 import sys
+from types import ModuleType
 from typing import Any
 
 import typer
@@ -24,13 +26,25 @@ _VERBS = {
 }
 
 
+def _imported(name: str) -> ModuleType:
+    """Modules stay for good, and looking for garbage among them would take a fifth of the time to start."""
+    if name not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return sys.modules[name]
+
+
 class _Verbs(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if (verb := args[0]) in _VERBS:
             one = typer.Typer(add_completion=False)
             # What follows a script is its own, even if it looks like one of our options.
             define = one.command(verb, context_settings={"allow_interspersed_args": verb != "run"})
-            define(getattr(importlib.import_module(f"{__name__}.{verb}"), verb))
+            define(getattr(_imported(f"{__name__}.{verb}"), verb))
             self.commands[verb] = typer.main.get_command(one)
         return super().resolve_command(ctx, args)
 

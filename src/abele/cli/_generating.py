@@ -18,12 +18,16 @@ from abele._instances import is_first, replicas_for_command
 from abele.cli import _common
 from abele.cli._common import ProgressDisplay, checked_kernel
 from abele.generation.settings import Settings
+from abele.loading import load
 from abele.text.messages import Message
 
 Draft = Annotated[
     str | None, Option(help="A smaller model with the same tokenizer, which guesses tokens ahead.")
 ]
 KvCache = Annotated[str | None, Option(help="The most memory for keys and values, such as 500MB or 4GB.")]
+KvCacheBits = Annotated[
+    int | None, Option(help="8, 16 or 32 for keys and values.", show_default="by the weights")
+]
 
 _JSON_FIELDS = (
     *("text", "tokens", "prompt_tokens", "finish_reason"),
@@ -76,6 +80,7 @@ class Options:
     speculate: Annotated[bool, Option(help="Guess tokens ahead, which changes only the speed.")] = True
     draft: Draft = None
     kv_cache: KvCache = None
+    kv_cache_bits: KvCacheBits = None
     quantize: _common.Quantize = True
     int8_activations: _common.Int8Activations = True
     replicas: Annotated[int | None, Option(help="Parts to cut each layer into.", show_default="1")] = None
@@ -112,7 +117,7 @@ class Speaker:
 
     def load(self) -> None:
         options = self._options
-        self._model = abele.load(
+        self._model = load(
             options.model,
             revision=options.revision,
             adapter=options.adapter,
@@ -121,6 +126,7 @@ class Speaker:
             replicas=self._replicas,
             draft=options.draft,
             kv_cache_bytes=bytes_in(options.kv_cache),
+            kv_cache_bits=options.kv_cache_bits,
             max_batch=1,
             progress=self._progress,
         )

@@ -15,7 +15,8 @@ from abele.errors import AbeleError
 from abele.generation.defaults import Defaults
 from abele.generation.engine import Clock, Engine
 from abele.generation.grammar import Grammar, Lexicon
-from abele.generation.kv_cache import KVCache, bytes_of_a_page
+from abele.generation.kv_cache import KVCache
+from abele.generation.page_format import ENTRY_TYPES, PageFormat
 from abele.generation.reply import ReplyText
 from abele.generation.request import Request
 from abele.generation.results import Event, Load
@@ -56,10 +57,13 @@ class Serving:
     adapters: Mapping[str, Variant] = field(default_factory=dict)
     draft: Variant | None = None
     kv_cache_bytes: int | None = None
+    kv_cache_bits: int | None = None
     max_batch: int = USUAL_BATCH
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_batch", checked_number("max_batch", self.max_batch, int, 1, 1024))
+        if self.kv_cache_bits not in (None, *ENTRY_TYPES):
+            raise AbeleError(f"The KV cache's entries can have 8, 16 or 32 bits, not {self.kv_cache_bits!r}.")
         if self.kv_cache_bytes is not None:
             size = checked_number("kv_cache_bytes", self.kv_cache_bytes, int, 1, 2**62)
             object.__setattr__(self, "kv_cache_bytes", size)
@@ -72,9 +76,10 @@ class Generator:
         if serving.draft:
             _check_same_tokens(base, serving.draft)
         networks = [variant.network for variant in (base, serving.draft) if variant]
-        budget, total = serving.kv_cache_bytes, sum(map(bytes_of_a_page, networks))
+        forms = [PageFormat.of(network, serving.kv_cache_bits) for network in networks]
+        budget, total = serving.kv_cache_bytes, sum(form.nbytes for form in forms)
         caches = [
-            KVCache(n, budget and budget * bytes_of_a_page(n) // total, serving.max_batch) for n in networks
+            KVCache(form, budget and budget * form.nbytes // total, serving.max_batch) for form in forms
         ]
         clock, self._cache = Clock(progress), caches[0]
         variants = base, *serving.adapters.values()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable
 
@@ -13,8 +12,8 @@ from jax import lax
 import popxl
 from abele._instances import from_first
 from abele.errors import AbeleError
+from abele.generation.page_format import PageFormat
 from abele.generation.pages import PAGE_SIZE, Pages, pages_for
-from abele.network.network import Network
 from abele.network.programs import run_alike
 from popxl import Tensor, ops
 from popxl.extend import Primitive, require_memory
@@ -30,9 +29,9 @@ class KVCache:
     `budget` is in bytes. By default there is room for so many whole `sequences`, in at most half the memory.
     """
 
-    def __init__(self, network: Network, budget: int | None, sequences: int) -> None:
-        architecture, self._network = network.architecture, network
-        page_bytes = bytes_of_a_page(network)
+    def __init__(self, form: PageFormat, budget: int | None, sequences: int) -> None:
+        self._network = network = form.network
+        architecture, page_bytes = network.architecture, form.nbytes
         if budget is None:
             usual = functools.partial(_usual_pages, sequences * pages_for(architecture.context), page_bytes)
             count = usual() if network.replicas == 1 else from_first(usual)
@@ -51,7 +50,7 @@ class KVCache:
         replicas = (network.replicas,) if network.replicas > 1 else ()
         self._storages = {
             name: popxl.SharedStorage.empty((*replicas, count, *shape), dtype)
-            for name, (shape, dtype) in _parts_of_a_page(network).items()
+            for name, (shape, dtype) in form.parts.items()
         }
         self.pages = Pages(count, self._most_idle, self._copy)
 
@@ -81,24 +80,6 @@ class KVCache:
                 _COPY_PAGE(variable, indices)
         session = self._network.session(ir)
         return lambda indices: run_alike(session, {stream: indices})
-
-
-def _parts_of_a_page(network: Network) -> dict[str, tuple[tuple[int, ...], popxl.dtype]]:
-    """Scales give float16 the range of float32."""
-    heads = network.architecture.layers, network.kv_heads
-    entries = (
-        (*heads, PAGE_SIZE, network.architecture.head_width),
-        popxl.float16 if network.is_quantised else popxl.float32,
-    )
-    return {"keys": entries, "values": entries, "scales": ((*heads, 2, PAGE_SIZE), popxl.float32)}
-
-
-def bytes_of_a_page(network: Network) -> int:
-    """Over all the replicas."""
-    parts = _parts_of_a_page(network).values()
-    return network.replicas * sum(
-        math.prod(shape) * np.dtype(dtype.as_numpy()).itemsize for shape, dtype in parts
-    )
 
 
 def _usual_pages(wanted: int, page_bytes: int) -> int:

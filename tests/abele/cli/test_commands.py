@@ -18,7 +18,9 @@ def test_generate_streams_to_stdout_and_reports_on_stderr(run, folder):
     status, text, report = run(*arguments)
     expected = abele.load(folder, int8_activations=True).generate("Hi", max_tokens=9, temperature=0).text
     assert (status, text) == (0, expected + "\n")
-    assert report.startswith("Quantising...\nCompiling...\n[9 tokens at ")
+    assert report.startswith(
+        "Quantising...\nCompiling...\nabele: The reply was cut short by --max-tokens 9.\n[9 "
+    )
 
     reply = json.loads(run(*arguments, "--json")[1])
     assert (reply["text"], reply["tokens"], reply["kernel"]) == (expected, 9, available_kernels()[0])

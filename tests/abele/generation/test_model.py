@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 
 import abele
 import popxl
+from abele.generation.page_format import PageFormat
 from tests.abele.generation.replies import TOKENIZER, Submitted, greedy, tokens_of
 from tests.abele.small_models import logits_of, make_model
 
@@ -196,6 +197,21 @@ def test_a_fork_is_told_the_remedy(model):
     child.join(60)
     assert child.exitcode == 0
     assert re.search(r"fork.*spawn", messages.get())
+
+
+@pytest.mark.parametrize(
+    ("kind", "int8_activations", "types"),
+    [
+        ("llama", False, "float16 float16"),
+        ("llama", True, "int8 int8"),
+        ("qwen2", True, "float16 int8"),
+        ("qwen3", True, "float16 int8"),
+    ],
+)
+def test_the_cache_has_8_bits_only_where_they_lose_little(tmp_path, kind, int8_activations, types):
+    make_model(tmp_path, kind, hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1)
+    form = PageFormat.of(abele.load(tmp_path, int8_activations=int8_activations)._network, None)
+    assert f"{form.keys.name} {form.values.name}" == types
 
 
 def test_keys_and_values_that_float16_cannot_hold_and_a_cache_that_is_not_copied(tmp_path):
