@@ -13,6 +13,7 @@ nav:
   - models.md
   - generation.md
   - model-files.md
+  - serving.md
   - finetuning.md
   - scaling.md
   - debugging.md

@@ -18,6 +18,7 @@ from abele.checkpoints.opening import open_checkpoint
 from abele.finetuning.output import STATE, Run, claimed
 from abele.finetuning.trainable import Trainable
 from abele.finetuning.trainer import State
+from abele.generation.defaults import stop_tokens_of
 from abele.network.network import Network
 from tests.abele.small_models import edit_json, make_model
 
@@ -33,7 +34,8 @@ def behaviour(model):
         for spec in network.architecture.weights.values()
         for name, x in network.source.arrays(spec).items()
     }
-    return arrays, network.architecture.epsilon, tokenizer.encode_chat(CHAT), tokenizer.stop_tokens
+    stops = stop_tokens_of(model._base.checkpoint)
+    return arrays, network.architecture.epsilon, tokenizer.encode_chat(CHAT), stops
 
 
 def flipped(content, count):
@@ -158,7 +160,7 @@ def test_a_quantised_model_may_be_edited_but_not_lose_a_part(quantised):
         ("config.json", "[" * 100_000, "not valid JSON"),
         ("config.json", {"rms_norm_eps": float("inf")}, "rms_norm_eps .* positive float"),
         ("config.json", {"rms_norm_eps": 10**400}, "rms_norm_eps .* positive float"),
-        ("generation_config.json", {"eos_token_id": "257"}, "eos_token_id .* must be an int"),
+        ("generation_config.json", {"eos_token_id": "257"}, "eos_token_id .*must be an int"),
         ("tokenizer_config.json", {"bos_token": 256}, "sets bos_token to 256"),
         ("tokenizer_config.json", {"chat_template": ["text"]}, "template .* is not text"),
         ("chat_template.jinja", "", "template .* is empty"),

@@ -16,6 +16,7 @@ from abele.errors import AbeleError
 _VERBS = {
     "generate": "Reply to a prompt with a language model.",
     "chat": "Hold a conversation with a language model.",
+    "serve": "Serve a language model over OpenAI's protocol.",
     "quantize": "Quantise a model with care, into a folder.",
     "evaluate": "Report a model's perplexity on a text, and its size.",
     "finetune": "Train a low-rank adapter over a model's frozen weights.",

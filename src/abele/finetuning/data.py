@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
@@ -64,8 +64,13 @@ class Dataset:
         return self.training.tokens.shape[1]
 
 
-def cut(data: Data, tokenizer: Tokenizer, architecture: Architecture, context: int | None) -> Dataset:
-    """Windows of `context` tokens, by default as many as suit the data. Its last tenth is held out."""
+def cut(
+    data: Data, tokenizer: Tokenizer, stops: Collection[int], architecture: Architecture, context: int | None
+) -> Dataset:
+    """Windows of `context` tokens, by default as many as suit the data. Its last tenth is held out.
+
+    `stops` are the tokens at which generation ends a reply.
+    """
     usual = architecture.window_length(context)
     if isinstance(data.content, str):
         tokens = tokens_of(data.content, tokenizer)
@@ -73,7 +78,7 @@ def cut(data: Data, tokenizer: Tokenizer, architecture: Architecture, context: i
         training, held_out = _cut_text(tokens, context or min(usual, shortened))
         dataset = Dataset(training, held_out, data.description, _digest(training, held_out))
     else:
-        dataset = _cut_chats(data.content, data.description, tokenizer, context, architecture.context)
+        dataset = _cut_chats(data.content, data.description, tokenizer, stops, context, architecture.context)
     architecture.check_tokens((dataset.training.tokens.max(), dataset.held_out.tokens.max()), "data")
     return dataset
 
@@ -103,11 +108,16 @@ def _cut_text(tokens: np.ndarray, context: int) -> tuple[Windows, Windows]:
 
 
 def _cut_chats(
-    chats: Sequence[Chat], description: str, tokenizer: Tokenizer, context: int | None, model_context: int
+    chats: Sequence[Chat],
+    description: str,
+    tokenizer: Tokenizer,
+    stops: Collection[int],
+    context: int | None,
+    model_context: int,
 ) -> Dataset:
     if len(chats) < 2:
         raise AbeleError("There is too little data: one chat is needed to train on, and one to hold out.")
-    stops, now = tokenizer.stop_tokens, datetime.now()
+    now = datetime.now()
     examples = [examples_of(chat, tokenizer, stops, now) for chat in chats]
     # A run must resume on another day, so neither its digest nor its windows' length can follow the date.
     is_dated = any(

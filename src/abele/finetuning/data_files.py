@@ -10,7 +10,7 @@ from typing import Any
 from abele._files import read_text
 from abele.errors import AbeleError
 from abele.finetuning.chats import Chat
-from abele.finetuning.records import FORMS_IN_WORDS, form_of, is_message, read_record
+from abele.finetuning.records import FORMS_IN_WORDS, form_of, is_message, name_of, read_record
 from abele.finetuning.tables import find_header, rows_of
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -33,7 +33,9 @@ def read_data(path: Path) -> Data:
     text, suffix = read_text(path), path.suffix.lower()
     is_table = suffix in _TABLE_SUFFIXES
     if suffix in _JSON_SUFFIXES or _JSON_START.match(text):
-        return _gathered(_json_records(text, str(path)), "JSON", path)
+        records = list(_json_records(text, str(path)))
+        is_array = any(", record " in place.removeprefix(str(path)) for _, place in records[:1])
+        return _gathered(records, "a JSON array" if is_array else "JSON Lines", path)
     if header := find_header(text, is_table):
         return _gathered(rows_of(text, header, str(path)), str(header), path)
     if is_table:
@@ -55,7 +57,7 @@ def _gathered(values: Iterable[tuple[Any, str]], kind: str, path: Path) -> Data:
             chats.append(content)
         if texts and chats:
             raise AbeleError(f"{place} is not like the records before it: a file holds texts or chats.")
-        forms["/".join(form)] = None
+        forms[name_of(form)] = None
         labels |= left_out
     if not forms:
         raise AbeleError(f"There is too little data: {path} has no records.")

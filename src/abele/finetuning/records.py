@@ -56,6 +56,11 @@ def form_of(keys: Collection[str]) -> tuple[str, ...] | None:
     return next((form for form in _FORMS if all(key in keys for key in form)), None)
 
 
+def name_of(form: tuple[str, ...]) -> str:
+    known_as = {"conversations": " (ShareGPT)", "instruction": " (Alpaca)"}.get(form[0], "")
+    return "/".join(form) + (" pairs" if form in _PAIR_FORMS else "") + known_as
+
+
 def is_message(value: object) -> bool:
     return isinstance(value, dict) and any(key.strip().lower() in ("role", "from") for key in value)
 

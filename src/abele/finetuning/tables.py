@@ -10,8 +10,8 @@ from abele.errors import AbeleError
 from abele.finetuning.records import TEXT_FORM, form_of
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
-# The header is looked for below a title of up to this many lines.
-_LONGEST_TITLE = 20
+# The header is looked for below a title of up to this many lines, in this many characters.
+_LONGEST_TITLE, _START = 20, 100_000
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,24 @@ class Header:
     is_spaced: bool
 
     def __str__(self) -> str:
-        return f"a table with {_SEPARATORS[self.separator]} and its header on line {self.line}"
+        kind = "TSV" if self.separator == "\t" else "CSV"
+        return f"a {kind} table with {_SEPARATORS[self.separator]} and its header on line {self.line}"
 
 
 def find_header(text: str, is_table: bool) -> Header | None:
-    """The first line that names the columns of a record. One word counts only in what `is_table` for sure."""
-    lines = [line[:1000] for line in itertools.islice(io.StringIO(text), _LONGEST_TITLE + 1)]
+    """The first line that names the columns of a record.
+
+    Prose may have such a line too, so unless the file `is_table` for sure, it must be first and plain.
+    """
+    lines = [line[:1000] for line in text[:_START].split("\n")[: _LONGEST_TITLE + 1]]
     headers = []
     for number, line in enumerate(lines, 1):
         for separator in _SEPARATORS:
             names = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
             form = form_of(names)
-            if form and (is_table or len(form) > 1):
+            is_plain = separator != "|" and not any(" " in name for name in names)
+            is_first = not "".join(lines[: number - 1]).strip()
+            if form and (is_table or (len(form) > 1 and is_plain and is_first)):
                 headers.append((form == TEXT_FORM, Header(names, number, separator, f"{separator} " in line)))
     # A title might be the word "text".
     return min(headers, key=lambda found: found[0])[1] if headers else None

@@ -23,6 +23,7 @@ from abele.finetuning.output import Run
 from abele.finetuning.shared_output import claimed_for
 from abele.finetuning.trainable import Trainable
 from abele.finetuning.trainer import MeanLoss, State, Trainer
+from abele.generation.defaults import stop_tokens_of
 from abele.loading import open_quantised
 from abele.network.network import Network
 
@@ -110,7 +111,7 @@ def finetune(
     with claimed_for(folder, replicas) as target:
         base = open_quantised(without_adapter(model), progress)
         progress("Reading the data", None)
-        dataset = cut(examples, base.tokenizer, base.architecture, context)
+        dataset = cut(examples, base.tokenizer, stop_tokens_of(base), base.architecture, context)
         del examples
         trainable = Trainable.of(Network(base.architecture, base.weights), rank, alpha)
         check_room(trainable, dataset.context, batch_size, replicas, low_memory)

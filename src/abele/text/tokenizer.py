@@ -27,11 +27,11 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     *TEMPLATE_FILES.values(),
     "additional_chat_templates/tool_use.jinja",
-    "generation_config.json",
 )
 # The library keeps a record of about this size for each byte of the text that it is given.
 _MEMORY_PER_BYTE = 180
-_LONGEST_TOKEN = 256
+# More characters than a token usually has, and more than any has.
+_LONG_TOKEN, _LONGEST_TOKEN = 16, 256
 
 
 class Tokenizer:
@@ -94,7 +94,7 @@ class Tokenizer:
 
         A text that is plainly over `context` tokens is refused without the work of tokenising it.
         """
-        _check(text, context)
+        self._check(text, context)
         return self._vocabulary.backend.encode(text, add_special_tokens=special_tokens).ids
 
     def encode_chat(
@@ -137,7 +137,7 @@ class Tokenizer:
         """The second half of `encode_chat`."""
         if not self.has_chat_template:
             return self.encode(text, special_tokens=True, context=context)
-        _check(unmarked(text), context)
+        self._check(unmarked(text), context)
         return self._control.encode(text)
 
     def reply_text(self, content: str) -> str:
@@ -160,18 +160,22 @@ class Tokenizer:
         """What `token` stands for inside a text, which may be a part of a character."""
         return self._spelling.bytes_of(token)
 
-    @functools.cached_property
-    def stop_tokens(self) -> frozenset[int]:
-        """The tokens that end a reply, by the model's own settings."""
-        stops: list[int | None] = []
-        newer = "generation_config.json"
-        for name, values in (("config.json", self._config), (newer, self._files.json(newer))):
-            value = values.get("eos_token_id")
-            stops += value if isinstance(value, list) else [value]
-            if not all(isinstance(token, int | None) for token in stops):
-                path = self._files.path(name)
-                raise AbeleError(f"eos_token_id in {path} must be an int or a list of them, not {value!r}.")
-        return frozenset(token for token in (*stops, self.eos_token_id) if token is not None)
+    def _check(self, text: str, context: float) -> None:
+        if not isinstance(text, str):
+            raise AbeleError(f"The text must be a string, not of type {type(text).__name__}.")
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError as error:
+            raise AbeleError(f"The text is not valid UTF-8, at character {error.start}.") from error
+        if len(text) > _LONGEST_TOKEN * context or (
+            len(text) > _LONG_TOKEN * context
+            and len(self.encode(text[: int(_LONG_TOKEN * context)])) > 2 * context
+        ):
+            raise AbeleError(
+                f"The prompt is too long: it has {len(text)} characters, and the model's context is "
+                f"{context} tokens."
+            )
+        require_memory(_MEMORY_PER_BYTE * size, f"Tokenising {len(text):,} characters")
 
     @functools.cached_property
     def _settings(self) -> Settings:
@@ -201,18 +205,3 @@ def _files_in(folder: Path) -> dict[str, bytes]:
     names = [name for name in TOKENIZER_FILES if (folder / name).exists()]
     unused = _IN_PARTS if "tokenizer.json" in names else ()
     return {os.path.basename(name): read_bytes(folder / name) for name in names if name not in unused}
-
-
-def _check(text: str, context: float) -> None:
-    if not isinstance(text, str):
-        raise AbeleError(f"The text must be a string, not of type {type(text).__name__}.")
-    if len(text) > _LONGEST_TOKEN * context:
-        raise AbeleError(
-            f"The prompt is too long: it has {len(text)} characters, and the model's context is "
-            f"{context} tokens."
-        )
-    try:
-        size = len(text.encode())
-    except UnicodeEncodeError as error:
-        raise AbeleError(f"The text is not valid UTF-8, at character {error.start}.") from error
-    require_memory(_MEMORY_PER_BYTE * size, f"Tokenising {len(text):,} characters")

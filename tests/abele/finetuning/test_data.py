@@ -27,7 +27,7 @@ def windows_of(tmp_path):
         size = SIZE | {"max_position_embeddings": model_context}
         architecture = architecture_of(Config(size | {"model_type": "llama"}, "config"))
         (tmp_path / name).write_bytes(text.encode())
-        return cut(read_data(tmp_path / name), Tokenizer.from_folder(tmp_path), architecture, context)
+        return cut(read_data(tmp_path / name), Tokenizer.from_folder(tmp_path), [257], architecture, context)
 
     return windows_of
 

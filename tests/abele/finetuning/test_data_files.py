@@ -94,13 +94,18 @@ def test_the_system_text_and_the_history_come_first(read, record):
 
 def test_text_records_are_a_text(read):
     assert read('{"text": "a"}\n{"text": "b"}').content == read("text\na\nb\n", "a.csv").content == "a\n\nb"
-    assert read("Text\nwith, commas\n", "a.txt").content == "Text\nwith, commas\n"
+
+
+@pytest.mark.parametrize("text", ["Text\na, b\n", "# Help\nquestion,answer\n", "|Question|Answer|\n"])
+def test_prose_is_not_taken_for_a_table(read, text):
+    assert read(text, "a.md").content == text
 
 
 def test_the_description_says_how_the_file_was_read(read):
     assert read("Title\nid;prompt;completion\n1;a;b\n2;c;\n", "a.csv").description == (
-        "1 chat from a table with semicolons and its header on line 2, read from prompt/completion; "
-        "not used: id; 1 left out, whose replies are all empty or of weight 0, the first at line 4"
+        "1 chat from a CSV table with semicolons and its header on line 2, read from "
+        "prompt/completion pairs; not used: id; 1 left out, whose replies are all empty or of weight 0, "
+        "the first at line 4"
     )
 
 

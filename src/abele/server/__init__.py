@@ -1,0 +1,1 @@
+"""`abele serve`: a model behind the OpenAI protocol."""
