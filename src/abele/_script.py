@@ -81,10 +81,9 @@ def allow_shared_defaults() -> None:
         try:
             return get_field(cls, name, *more)
         except ValueError:
-            declared = getattr(cls, name, None)
-            field = (
-                declared if isinstance(declared, dataclasses.Field) else dataclasses.field(default=declared)
-            )
+            field: Any = getattr(cls, name, None)
+            if not isinstance(field, dataclasses.Field):
+                field = dataclasses.field(default=field)
             if isinstance(default := field.default, list | dict | set):
                 raise
         field.default = None

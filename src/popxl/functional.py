@@ -250,7 +250,7 @@ def _graph_of(op: Op) -> Graph:
     def alone(*inputs: Tensor) -> list[Tensor]:
         positional, keywords = op.arguments(inputs)
         primitive = replace(op.primitive, infer=lambda *_, **__: [t.spec for t in op.outputs])
-        return primitive.apply(*positional, **keywords).outputs
+        return primitive.apply(*positional, hints=op.hints, **keywords).outputs
 
     ir = Ir()
     with CONTEXT.using(graphs=[ir.main_graph], source=op.source):

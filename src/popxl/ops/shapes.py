@@ -13,7 +13,7 @@ from popxl._ir.spec import Shape, TensorSpec
 from popxl._ir.tensor import Tensor
 from popxl._ir.transposed import transposed
 from popxl.errors import popart_exception
-from popxl.ops._rules import required_tensor
+from popxl.ops._rules import listed, required_tensor
 
 __all__ = ["flatten", "flatten_", "reshape", "reshape_", "squeeze", "transpose", "transpose_"]
 
@@ -58,7 +58,7 @@ TRANSPOSE_ = TRANSPOSE.as_view(_untranspose)
 
 
 def _resolved_shape(t: Tensor, shape: Iterable[int]) -> Shape:
-    extents = tuple(map(int, shape))
+    extents = tuple(map(int, listed(shape)))
     if any(extent == 0 or extent < -1 for extent in extents):
         raise ValueError(f"Invalid shape value in reshape: {shape}. Each extent must be positive, or -1.")
     if extents.count(-1) > 1:
@@ -106,7 +106,7 @@ def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Tensor:
     """A copy of `t` without the given axes, which must have extent 1; by default, without all such axes."""
     shape = required_tensor(t).shape
     units = [axis for axis, extent in enumerate(shape) if extent == 1]
-    dropped = units if axes is None else [axis + t.rank if axis < 0 else axis for axis in axes]
+    dropped = units if axes is None else [axis + t.rank if axis < 0 else axis for axis in listed(axes)]
     if len(set(dropped)) != len(dropped) or not set(dropped) <= set(units):
         raise ValueError(
             f"Cannot squeeze the axes {axes} of shape {shape}: each must have extent 1 and be listed once."

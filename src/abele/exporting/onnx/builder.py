@@ -42,7 +42,7 @@ def held_as(dtype: DTypeLike) -> np.dtype:
         return np.dtype(dtype)
     if dtype in (np.float32, np.float16, jnp.bfloat16):
         return np.dtype(np.float32)
-    if jnp.issubdtype(dtype, np.integer) and dtype != np.uint64:
+    if np.issubdtype(dtype, np.integer) and dtype != np.uint64:
         return np.dtype(np.int64)
     raise Unsupported(f"ONNX cannot compute with {dtype}.")
 

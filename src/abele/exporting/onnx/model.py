@@ -41,9 +41,10 @@ def write_model(
         b = Builder(model.graph, external)
         for name, value in weights.items():
             b.initializer(name, value)
-        types = dict(zip(argument_names, traced.in_avals, strict=True))
+        types: dict[str, Any] = dict(zip(argument_names, traced.in_avals, strict=True))
         model.graph.input.extend(described(name, types[name].shape, types[name].dtype) for name in inputs)
         results = _convert(b, traced, [b.widened(name, aval.dtype) for name, aval in types.items()])
+    aval: Any
     for name, result, aval in zip(result_names, results, traced.out_avals, strict=True):
         b.nodes.append(helper.make_node("Identity", [b.cast(result, aval.dtype)], [name]))
         model.graph.output.append(described(name, aval.shape, aval.dtype))
@@ -51,7 +52,8 @@ def write_model(
     path.write_bytes(model.SerializeToString())
 
 
-def _convert(b: Builder, traced: ClosedJaxpr | Jaxpr, arguments: Sequence[str]) -> list[str]:
+def _convert(b: Builder, traced: Any, arguments: Sequence[str]) -> list[str]:
+    """The results of a jaxpr, closed or not."""
     jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
     stored = [b.constant(value, v.aval.dtype) for v, value in zip(jaxpr.constvars, constants, strict=True)]
     names = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*stored, *arguments], strict=True))

@@ -35,7 +35,7 @@ def trig_table_constants(
     return popxl.constant(sin, dtype, name="sin_table"), popxl.constant(cos, dtype, name="cos_table")
 
 
-def _infer(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None, **_: bool) -> TensorSpec:
+def _infer(t: Tensor, sin: Tensor, cos: Tensor, rotary_dim: int | None, **layout: bool) -> TensorSpec:
     if t.rank != 4 or sin.rank not in (2, 3) or cos.rank not in (2, 3):
         raise AssertionError(
             "rotary_pos_embed takes (batch, sequence, heads, features) and tables of rank 2 or 3, not "
