@@ -37,6 +37,7 @@ add_library(abele_kernels MODULE
   csrc/dense/handler.cc
   csrc/dense/multiply.cc
   csrc/dense/routed.cc
+  csrc/quantize/entry.cc
   csrc/matmul/handler.cc
   csrc/matmul/routing.cc
   csrc/matmul/packed/format.cc
@@ -56,6 +57,7 @@ function(add_instruction_set name)
     csrc/sampling/routines.cc
     csrc/conv/routines.cc
     csrc/dense/routines.cc
+    csrc/quantize/routines.cc
     csrc/matmul/float32/routines.cc
     csrc/matmul/packed/routines.cc
     csrc/matmul/rounded/routines.cc)

@@ -11,8 +11,6 @@ using namespace quantize;
 using Floats = Target::Floats;
 using Ints = Target::Ints;
 
-constexpr int kAtOnce = 4;
-
 struct Nearest {
   Floats level;
   Ints code;
@@ -47,8 +45,9 @@ struct Table {
 // Rounds the rows from `row` with kCount candidates, and adds what each costs to `costs`.
 template <int kCount, bool kWrite, class Levels>
 ABELE_INLINE void try_candidates(const Group& group, const Levels& nearest, int64_t row, const Floats* scales,
-                                 const Floats* offsets, Floats* costs) {
-  Floats values[kMostColumns][kCount], inverses[kCount];
+                                 const Floats* offsets, Floats* costs, float* work) {
+  const auto values = reinterpret_cast<Floats(*)[kCount]>(work);
+  Floats inverses[kCount];
   ABELE_UNROLL
   for (int c = 0; c < kCount; ++c) inverses[c] = scales[c] == 0 ? Floats{} : 1 / scales[c];
   for (int64_t j = 0; j < group.columns; ++j) {
@@ -56,7 +55,7 @@ ABELE_INLINE void try_candidates(const Group& group, const Levels& nearest, int6
     Floats wanted[kCount];
     ABELE_UNROLL
     for (int c = 0; c < kCount; ++c) wanted[c] = load<Floats>(group.targets + at);
-    for (int64_t i = 0; group.feed && i < j; ++i) {
+    for (int64_t i = 0; i < j; ++i) {
       const Floats share = Target::broadcast(-group.feed[j * group.columns + i]);
       ABELE_UNROLL
       for (int c = 0; c < kCount; ++c) wanted[c] = Target::multiply_add(share, values[i][c], wanted[c]);
@@ -76,7 +75,7 @@ ABELE_INLINE void try_candidates(const Group& group, const Levels& nearest, int6
 }
 
 template <class Levels>
-void round_rows(const Group& group, const Levels& nearest) {
+void round_rows(const Group& group, const Levels& nearest, float* work) {
   for (int64_t row = 0; row < group.rows; row += Target::kLanes) {
     Floats least = Target::broadcast(__builtin_inff());
     Floats scale = load<Floats>(group.scales + row), offset = load<Floats>(group.offsets + row);
@@ -88,7 +87,7 @@ void round_rows(const Group& group, const Levels& nearest) {
         scales[c] = load<Floats>(group.scales + at);
         offsets[c] = load<Floats>(group.offsets + at);
       }
-      try_candidates<kAtOnce, false>(group, nearest, row, scales, offsets, costs);
+      try_candidates<kAtOnce, false>(group, nearest, row, scales, offsets, costs, work);
       for (int c = 0; c < kAtOnce && first + c < group.candidates; ++c) {
         const Ints is_better = costs[c] < least;
         least = is_better ? costs[c] : least;
@@ -97,12 +96,12 @@ void round_rows(const Group& group, const Levels& nearest) {
         choice = is_better ? Ints{} + static_cast<int32_t>(first + c) : choice;
       }
     }
-    try_candidates<1, true>(group, nearest, row, &scale, &offset, &least);
+    try_candidates<1, true>(group, nearest, row, &scale, &offset, &least, work);
     store(group.choices + row, choice);
   }
 }
 
-void round_group(const Group& group) {
+void round_group(const Group& group, float* work) {
   float midpoints[256];
   bool has_unit_steps = true;
   for (int64_t i = 1; i < group.level_count; ++i) {
@@ -110,9 +109,9 @@ void round_group(const Group& group) {
     has_unit_steps &= group.levels[i] - group.levels[i - 1] == 1;
   }
   if (has_unit_steps) {
-    round_rows(group, Steps{group});
+    round_rows(group, Steps{group}, work);
   } else {
-    round_rows(group, Table{group, midpoints});
+    round_rows(group, Table{group, midpoints}, work);
   }
 }
 

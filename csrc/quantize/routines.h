@@ -8,7 +8,8 @@ namespace abele::quantize {
 
 // Rows come in multiples of this, so that no vector is partial.
 constexpr int64_t kRowMultiple = 16;
-constexpr int64_t kMostColumns = 256;
+// How many candidates are tried side by side.
+constexpr int kAtOnce = 4;
 
 // Code c of a row stands for `levels[c] * scale + offset`. Columns are rounded in order, column j to the
 // value nearest to `targets[j] - sum(feed[j, i] * value[i] for i < j)`, and missing that by r costs
@@ -16,7 +17,7 @@ constexpr int64_t kMostColumns = 256;
 struct Group {
   int64_t columns, rows, candidates, level_count;
   const float* targets;  // (columns, rows)
-  const float* feed;     // (columns, columns), or null for none
+  const float* feed;     // (columns, columns)
   const float* costs;    // (columns)
   const float* levels;   // (level_count), ascending
   const float* scales;   // (candidates, rows)
@@ -27,7 +28,8 @@ struct Group {
 };
 
 struct Routines {
-  void (*round)(const Group&);
+  // `work` has `columns * kAtOnce * kRowMultiple` floats, aligned for vectors.
+  void (*round)(const Group&, float* work);
 };
 
 }  // namespace abele::quantize

@@ -17,6 +17,7 @@ from abele_kernels._packing import (
     unpack_tiles,
 )
 from abele_kernels._pages import PagedCache, Places
+from abele_kernels._rounding import round_group
 from abele_kernels._routing import routed_matmul
 from abele_kernels._sampling import NONE_ALLOWED, NOT_FINITE, SamplingOptions, sample_tokens
 from abele_kernels._selection import available_kernels, plain_jax
@@ -53,6 +54,7 @@ __all__ = [
     "paged_attention",
     "plain_jax",
     "rms_norm",
+    "round_group",
     "routed_matmul",
     "sample_tokens",
     "store_in_cache",

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from importlib import resources
 
 import jax
@@ -44,3 +45,8 @@ def instruction_sets() -> tuple[str, ...]:
     """The native paths that this processor can run, fastest first."""
     names = map(_library.abele_supported_isa, itertools.count())
     return tuple(name.decode() for name in itertools.takewhile(bool, names))
+
+
+def host_function(name: str) -> Callable[..., int]:
+    """A function of the library that is called directly, and not by XLA."""
+    return _library[name]
