@@ -1,6 +1,5 @@
 """`abele evaluate`."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -21,37 +20,33 @@ def evaluate(
     adapter: _common.Adapter = None,
     context: _common.Context = None,
     windows: Annotated[int | None, Option(min=1, help="The most windows to use.", show_default="all")] = None,
-    compare: Annotated[bool, Option("--compare", help="Also judge the unquantised model.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Compare with the unquantised model.")] = False,
     original: Annotated[str | None, Option(help="The unquantised model to compare with.")] = None,
     quantize: _common.Quantize = True,
     int8_activations: _common.Int8Activations = True,
     as_json: _common.Json = False,
 ) -> None:
-    """Report a model's perplexity on TEXT_FILE, and its size."""
+    """Report a model's size, its perplexity on TEXT_FILE, and how far it is from the float model."""
     checked_kernel()
     text = read_text(text_file)
     model, _ = resolve(model, adapter, revision)
     with ProgressDisplay() as progress:
-        models = [
-            abele.load(
-                model,
-                adapter=adapter,
-                quantize=quantize,
-                int8_activations=int8_activations,
-                progress=progress,
-            )
-        ]
+        judged = abele.load(
+            model, adapter=adapter, quantize=quantize, int8_activations=int8_activations, progress=progress
+        )
+        reference = None
         if compare or original:
-            models.append(
-                abele.load(original or original_of(model), adapter=adapter, quantize=False, progress=progress)
-            )
-        # Each model is dropped once it is judged, to free its memory.
-        results = [models.pop(0).evaluate(text, context=context, windows=windows) for _ in range(len(models))]
-    ours, *unquantised = results
+            name = original or original_of(model)
+            reference = abele.load(name, adapter=adapter, quantize=False, progress=progress)
+        ours = judged.evaluate(text, context=context, windows=windows, reference=reference)
     if as_json:
-        print_json(ours, unquantised=dataclasses.asdict(unquantised[0]) if unquantised else None)
+        print_json(ours)
         return
-    for label, result in zip(("Perplexity", "Unquantised"), results, strict=False):
-        size = f"{result.bits_per_weight:.2f} bits a weight ({result.weight_bytes / 1e6:.1f} MB)"
-        print(f"{label}: {result.perplexity:.3f} at {size}")
+    for label, result in (("Perplexity", ours), ("Unquantised", ours.unquantised)):
+        if result:
+            size = f"{result.bits_per_weight:.2f} bits a weight ({result.weight_bytes / 1e6:.1f} MB)"
+            print(f"{label}: {result.perplexity:.3f} at {size}")
+    if reference:
+        print(f"KL divergence: mean {ours.kl_divergence:.4f}, 99th percentile {ours.kl_divergence_p99:.4f}")
+        print(f"Top token agrees: {ours.top_token_agreement:.1%}")
     print(f"Windows: {ours.windows} of {ours.context} tokens")

@@ -1,1 +1,1 @@
-"""How matrices are stored in few bits, and the folder that holds a quantised model."""
+"""Choosing a precision for each matrix of a float model, and rounding it to that."""

@@ -1,119 +1,86 @@
-"""Passing a text through a model a block at a time, as it is quantised."""
+"""Rounding each stage of a model in turn, to suit what a text gives its matrices."""
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-import popxl
-from abele.errors import AbeleError
-from abele.network.layer import StoredLayer, product
-from abele.network.network import Network
-from abele.network.programs import Function, NamedGraph
-from abele.network.stages import Stages
-from abele.weights.spec import Kind
-from popxl import Tensor
-from popxl.extend import require_memory
+from abele.checkpoints.checkpoint import Checkpoint
+from abele.quantization.hessian import Hessian, Moments
+from abele.quantization.passes import EMBED, HEAD, Passes, Stage, Use
+from abele.quantization.rounding import round_matrix
+from abele.quantization.sensitivity import Sensitivity
+from abele.quantization.storing import naming
+from abele.weights.formats import Format, Parts, Quantized
+from abele.weights.spec import WeightSpec
 
-# NumPy's threads and XLA's each spin for a while after their work, so they take turns rarely.
-_WINDOWS_AT_ONCE = 8
-
-
-class _Block:
-    """From a hidden state to the inputs of the projections in `roles`, and then the next hidden state.
-
-    It serves every block that has the same `Network.block_key`.
-    """
-
-    def __init__(self, network: Network, layer: int, example: np.ndarray) -> None:
-        self.roles: list[str] = []
-        arrays = _arrays(network, layer)
-        self._storages = {
-            name: popxl.SharedStorage.empty(x.shape, popxl.float32) for name, x in arrays.items()
-        }
-
-        def showing_input(stored: StoredLayer, role: str, x: Tensor, experts: Tensor | None) -> Tensor:
-            self.roles.append(role)
-            popxl.graph_output(x)
-            return product(stored, role, x, experts)
-
-        def build(x: Tensor) -> tuple[Tensor, ...]:
-            weights = {
-                name: popxl.variable(self._storages[own], name=own)
-                for own, name in network.names(layer).items()
-            }
-            stages = Stages(network, weights, projector=showing_input)
-            inputs = stages.block_inputs(layer, x, stages.window(x.shape[0]))
-            return (
-                NamedGraph.trace("block", lambda own: [stages.build_block(layer, own)], inputs)
-                .call(inputs)
-                .outputs
-            )
-
-        self.run = Function(build, [example])
-
-    def set_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
-        for name, array in arrays.items():
-            self._storages[name].write(array)
-
-
-def _arrays(network: Network, layer: int) -> dict[str, np.ndarray]:
-    """The float weights of a block, by their names within it."""
-    specs = network.architecture.weights_of(layer)
-    return {f"{role}.weight" if s.is_matrix else role: network.source.floats(s) for role, s in specs.items()}
+# How many weights are rounded at once, and how many of their rows are sampled to report the error.
+_WEIGHTS_AT_ONCE, _SAMPLED_ROWS = 2**22, 32
 
 
 class Calibration:
-    """The hidden states of `windows (count, length)` of tokens after the blocks that are quantised so far."""
+    """The float model's hidden states for some `windows` of tokens, which pass through the stages in order."""
 
-    def __init__(self, network: Network, windows: np.ndarray) -> None:
-        self._network, self._layer = network, 0
-        self._blocks: dict[Hashable, _Block] = {}
-        require_memory(_least_memory(network, windows), f"Calibrating on {windows.size:,} tokens")
-        # A network of its own lets the embedding go afterwards.
-        outer = Network(network.architecture, network.source)
+    def __init__(
+        self,
+        model: Checkpoint,
+        passes: Passes,
+        windows: Sequence[np.ndarray],
+        sensitivities: Mapping[str, Sensitivity],
+    ) -> None:
+        self._model, self._passes, self._sensitivities = model, passes, sensitivities
+        self._states = [passes.forward(EMBED, window) for window in windows]
+        self._next = 0
 
-        def embed(tokens: Tensor) -> list[Tensor]:
-            stages = Stages(outer, outer.variables([None]))
-            return [stages.embed(tokens, stages.window(tokens.shape[0]))]
+    def rounded(
+        self, layer: int | None, formats: Mapping[str, Format]
+    ) -> Iterator[tuple[WeightSpec, Parts, float]]:
+        """The matrices of a block, or last for None the tables, with the relative errors of their outputs."""
+        architecture = self._model.architecture
+        for skipped in range(self._next, architecture.layers if layer is None else layer):
+            for index, x in enumerate(self._states):
+                self._states[index] = self._passes.forward(skipped, x)
+        self._next = architecture.layers if layer is None else layer + 1
+        moments = self._moments(HEAD if layer is None else layer)
+        for spec in architecture.weights_of(layer).values():
+            if not spec.is_matrix:
+                continue
+            if isinstance(stored_as := formats[spec.name], Quantized):
+                with naming(spec):
+                    yield spec, *self._round(spec, stored_as, moments.pop(spec.name, None))
+            else:
+                yield spec, stored_as.encode(self._model.weights.floats(spec)), 0.0
 
-        embedded = Function(embed, [windows[0]])
-        self._states = np.stack([embedded(window)[0] for window in windows])
+    def _moments(self, stage: Stage) -> dict[str, list[Moments]]:
+        """Those of each expert of each matrix that the stage multiplies by."""
+        found: dict[str, list[Moments]] = {}
+        for index, x in enumerate(self._states):
+            self._states[index], uses = self._passes.observe(stage, x)
+            for use in uses:
+                if use.spec.name not in found:
+                    found[use.spec.name] = [Moments(use.spec.shape[1]) for _ in range(use.spec.experts)]
+                self._add(found[use.spec.name], use, len(x))
+        self._passes.release()
+        return found
 
-    def moments(self) -> dict[str, np.ndarray]:
-        """`x.T @ x` for the inputs x of each matrix of the next block, by its role."""
-        block = self._block()
-        block.set_weights(_arrays(self._network, self._layer))
-        sums: dict[str, np.ndarray] = {}
-        for start in range(0, len(self._states), _WINDOWS_AT_ONCE):
-            inputs = zip(
-                *(block.run(x)[:-1] for x in self._states[start : start + _WINDOWS_AT_ONCE]), strict=True
-            )
-            for role, x in zip(block.roles, map(np.concatenate, inputs), strict=True):
-                sums[role] = sums.get(role, 0) + x.T @ x
-        if not all(np.isfinite(total).all() for total in sums.values()):
-            raise AbeleError(f"Layer {self._layer} gives NaN or infinity. Its weights may be damaged.")
-        return sums
+    def _add(self, moments: Sequence[Moments], use: Use, tokens: int) -> None:
+        is_first = np.arange(len(use.inputs)) < len(use.inputs) // tokens
+        weight = math.sqrt(self._sensitivities[use.spec.name].first_token)
+        for expert, own in enumerate(moments):
+            is_own = True if use.experts is None else use.experts == expert
+            own.add(weight * use.inputs[is_own & is_first], is_typical=False)
+            own.add(use.inputs[is_own & ~is_first])
 
-    def advance(self, matrices: Mapping[str, np.ndarray]) -> None:
-        """Go on to the next block, given what the matrices of this one were rounded to, by their roles."""
-        block = self._block()
-        block.set_weights({f"{role}.weight": matrix for role, matrix in matrices.items()})
-        for window in self._states:
-            window[...] = block.run(window)[-1]
-        self._layer += 1
-
-    def _block(self) -> _Block:
-        key = self._network.block_key(self._layer)
-        if key not in self._blocks:
-            self._blocks = {key: _Block(self._network, self._layer, self._states[0])}
-        return self._blocks[key]
-
-
-def _least_memory(network: Network, windows: np.ndarray) -> int:
-    """The bytes of the hidden states, and of one block's weights, inputs and their moments."""
-    values = windows.size * network.architecture.width
-    for spec in network.architecture.weights_of(0).values():
-        if spec.kind is not Kind.VECTOR:
-            outputs, inputs = spec.shape
-            values += inputs * (outputs + windows[:_WINDOWS_AT_ONCE].size + inputs)
-    return 4 * values
+    def _round(self, spec: WeightSpec, grid: Quantized, moments: list[Moments] | None) -> tuple[Parts, float]:
+        (rows, columns), pieces, lost, total = spec.shape, [], 0.0, 0.0
+        height, step = rows // spec.experts, 64 * max(4, _WEIGHTS_AT_ONCE // (64 * columns))
+        for first in range(0, rows, height):
+            hessian = moments.pop(0).hessian(grid.group_size) if moments else Hessian.identity(columns)
+            for start in range(first, first + height, step):
+                weights = self._model.weights.rows(spec, start, min(start + step, first + height))
+                codes, errors = round_matrix(weights, grid, hessian)
+                pieces.append((grid.pack(codes), weights.shape))
+                sample = slice(None, None, max(1, len(weights) // _SAMPLED_ROWS))
+                lost += hessian.cost(errors[:, sample])
+                total += hessian.cost(weights[sample].T[hessian.order])
+        return grid.join_rows(pieces), math.sqrt(lost / total) if total else 0.0
