@@ -18,6 +18,8 @@ from abele.network.programs import Function, NamedGraph
 from abele.network.stages import Stages
 from abele.quantization.rounding import check_finite
 from abele.quantization.storing import naming
+from abele.weights.formats import Float32
+from abele.weights.matrix import Band, Layout
 from abele.weights.source import WeightSource
 from abele.weights.spec import WeightSpec
 from popxl import Tensor, ops
@@ -72,11 +74,32 @@ class _TappedLayer(StoredLayer):
         return self.tap.noted(role, indices, None, super().lookup(role, indices))
 
 
+class _InFloat32(WeightSource):
+    """Another source's weights, whatever formats they have there."""
+
+    is_quantised = False
+
+    def __init__(self, source: WeightSource) -> None:
+        self._source = source
+
+    def layout(self, spec: WeightSpec) -> Layout:
+        return Layout.whole(Float32(), spec.shape)
+
+    def bands(self, spec: WeightSpec) -> list[Band]:
+        return [Band.encode(Float32(), self.floats(spec))]
+
+    def vector(self, spec: WeightSpec) -> np.ndarray:
+        return self._source.vector(spec)
+
+    def floats(self, spec: WeightSpec) -> np.ndarray:
+        return self._source.floats(spec)
+
+
 class Passes:
     """Runs any stage on one window. Stages that are alike share their programs."""
 
     def __init__(self, architecture: Architecture, source: WeightSource) -> None:
-        self._architecture, self._network = architecture, Network(architecture, source)
+        self._architecture, self._network = architecture, Network(architecture, _InFloat32(source))
         self._storages: dict[Hashable, popxl.SharedStorage] = {}
         self._programs: dict[Hashable, tuple[Function, _Tap]] = {}
         self._loaded: Stage | None = None

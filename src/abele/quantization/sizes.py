@@ -12,7 +12,9 @@ from abele.weights.spec import Kind
 # More than the manifest and the header of the weights' file take, in all and for each weight.
 _HEADER_BYTES, _ENTRY_BYTES = 4096, 640
 # What a GGUF file spends on its tokenizer, at least.
-_GGUF_TOKEN_BYTES = 16
+_GGUF_TOKEN_BYTES = 22
+# The share of its weights' bytes that a model gives up, at most, to make room for a larger tokenizer.
+_MOST_GIVEN_UP = 0.02
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -24,7 +26,8 @@ def usual_budget(model: Checkpoint) -> int:
             total += spec.size * (8.5 if spec.shape[1] % GGUF_BLOCK else 6.5625) / 8
         elif spec.is_matrix:
             total += spec.size * (32 if spec.kind is Kind.ROUTER else 4.5) / 8
-    return int(total) - max(0, _other_bytes(model) - _GGUF_TOKEN_BYTES * architecture.vocabulary)
+    excess = max(0, _other_bytes(model) - _GGUF_TOKEN_BYTES * architecture.vocabulary)
+    return int(total - min(excess, _MOST_GIVEN_UP * total))
 
 
 def ordered_budget(model: Checkpoint, choices: Ladders, bits: float | None, size: int | str | None) -> int:

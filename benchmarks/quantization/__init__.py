@@ -1,0 +1,1 @@
+"""Divergence from the float model against size, beside llama.cpp's files."""
