@@ -20,7 +20,7 @@ IMATRIX_CHUNKS = 8
 
 
 def write_bfloat16(folder: Path, path: Path) -> None:
-    """The checkpoint in `folder` as a GGUF file, with the same values, its tokenizer and its chat template."""
+    """The checkpoint in `folder` as a GGUF file, with its values, tokenizer and chat template."""
     config = json.loads((folder / "config.json").read_bytes())
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
@@ -63,13 +63,15 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens]
+    )
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
     writer.add_add_bos_token(False)
 
 
 def quantised(folder: Path, stem: Path, kind: str, calibration: Path | None) -> Path:
-    """The file of this `kind`, with an importance matrix if there is a text. It is made unless it is there."""
+    """The file of this `kind`, with an importance matrix if there is a text. It is made only once."""
     floats, matrix = Path(f"{stem}-BF16.gguf"), Path(f"{stem}-imatrix.gguf")
     path = Path(f"{stem}-{kind}{'-imatrix' if calibration else ''}.gguf")
     if path.exists():

@@ -80,7 +80,8 @@ def evaluate(
         other = reference.network.architecture
         if other.vocabulary != architecture.vocabulary:
             raise AbeleError(
-                f"A model of {architecture.vocabulary} tokens cannot be compared with one of {other.vocabulary}."
+                f"A model of {architecture.vocabulary} tokens cannot be compared with one of "
+                f"{other.vocabulary}."
             )
         other.window_length(cut.shape[1])
     losses, reference_losses, divergence = [], [], Divergence()

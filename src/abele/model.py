@@ -145,13 +145,22 @@ class Model:
         return self._generator.load()
 
     @refusing_too_large()
-    def evaluate(self, text: str, *, context: int | None = None, windows: int | None = None) -> Evaluation:
+    def evaluate(
+        self,
+        text: str,
+        *,
+        context: int | None = None,
+        windows: int | None = None,
+        reference: "Model | None" = None,
+    ) -> Evaluation:
         """Judge the model on up to `windows` consecutive windows of `text`, each of `context` tokens.
 
         No special tokens are added. By default a window has 512 tokens, or the model's context if less.
+        With a `reference`, such as the float model, it also says how far the predictions are from its.
         """
         refuse_after_fork()
-        return evaluate(self._window_pass, self.tokenizer, text, context, windows, self._progress)
+        theirs = reference._window_pass if reference else None
+        return evaluate(self._window_pass, self.tokenizer, text, context, windows, self._progress, theirs)
 
     @refusing_too_large()
     def logits(self, tokens: Iterable[int], *, cache: bool = False) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Files as people save them, and files that have been damaged."""
 
-import json
 import shutil
 import zlib
 from pathlib import Path
@@ -14,12 +13,13 @@ import abele
 from abele._progress import silent
 from abele._tensor_file import TensorFile, tensor_bytes
 from abele.adapters.peft_files import adapter_files
-from abele.checkpoints.opening import open_checkpoint
+from abele.checkpoints.opening import open_checkpoint, open_float
 from abele.finetuning.output import STATE, Run, claimed
 from abele.finetuning.trainable import Trainable
 from abele.finetuning.trainer import State
 from abele.generation.defaults import stop_tokens_of
 from abele.network.network import Network
+from abele.quantization import default
 from tests.abele.small_models import edit_json, make_model
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -69,7 +69,8 @@ def as_saved_on_windows(folder, target):
 
 @pytest.fixture
 def quantised(folder):
-    return Path(abele.quantize(folder, folder.with_name("quantised")).folder)
+    default.save(open_float(str(folder), silent), folder.with_name("quantised"), silent)
+    return folder.with_name("quantised")
 
 
 def test_line_ends_marks_blank_lines_and_odd_paths_change_nothing(tmp_path, quantised):
@@ -85,8 +86,7 @@ def test_line_ends_marks_blank_lines_and_odd_paths_change_nothing(tmp_path, quan
 def test_a_tilde_is_the_home_folder(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
     monkeypatch.chdir(folder)
-    abele.quantize(f"~/{folder.name}", "~/result")
-    assert json.loads((folder.parent / "result" / "abele.json").read_text())["source"] == str(folder)
+    assert open_float(f"~/{folder.name}", silent).name == str(folder)
 
 
 def test_the_checksum_is_as_documented_and_survives_another_layout(tmp_path):

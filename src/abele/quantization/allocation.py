@@ -97,7 +97,7 @@ def least_bytes(choices: Ladders) -> int:
 
 
 def allocate(choices: Ladders, divergences: Mapping[str, float], budget: int) -> dict[str, Format]:
-    """The format of each matrix, by its name. While `budget` lasts, the step that gains most a byte is taken."""
+    """The formats by name. While `budget` lasts, the step that gains the most for each byte is taken."""
     spare, steps = budget - least_bytes(choices), {}
     for spec, ladder in choices.items():
         steps[spec.name] = [

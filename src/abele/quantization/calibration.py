@@ -19,7 +19,7 @@ _WEIGHTS_AT_ONCE, _SAMPLED_ROWS = 2**22, 32
 
 
 class Calibration:
-    """The float model's hidden states for some `windows` of tokens, which pass through the stages in order."""
+    """The float model's hidden states for `windows` of tokens, which pass through the stages in order."""
 
     def __init__(
         self,

@@ -61,7 +61,9 @@ class Job:
                 raise FileExistsError("another process has made it")
             passes = Passes(self.model.architecture, self.model.weights)
             windows = self._windows(work, partial(progress, "Writing a text to calibrate on"))
-            sensitivities = self._sensitivities(work, passes, windows, partial(progress, "Measuring sensitivity"))
+            sensitivities = self._sensitivities(
+                work, passes, windows, partial(progress, "Measuring sensitivity")
+            )
             divergences = {name: found.divergence for name, found in sensitivities.items()}
             formats = allocate(self.choices, divergences, self.budget)
             calibration = Calibration(self.model, passes, windows, sensitivities)

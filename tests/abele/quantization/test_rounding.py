@@ -1,37 +1,62 @@
-"""Searching for levels, and compensating for errors."""
+"""Rounding to each kind of grid, and compensating for errors."""
 
 import numpy as np
 import pytest
 
-from abele.quantization.gptq import compensated
-from abele.quantization.ranges import search_levels
-from abele.weights.formats import Codes, Int4, Int8
+from abele.quantization.allocation import EIGHT_BITS, FOUR_BITS
+from abele.quantization.hessian import Hessian, Moments
+from abele.quantization.rounding import round_matrix
+from abele.weights.formats import IQ4_XS, Q2_K, Q4_0, Q4_K, Q6_K, Codes, Int4, Int8, Packed
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.standard_t(5, (48, 160)).astype(np.float32)
-# Correlated inputs of unequal sizes, as a model's are.
-INPUTS = (RANDOM.normal(size=(2000, 160)) * np.geomspace(3, 0.1, 160)) @ RANDOM.normal(size=(160, 160))
-INPUTS = (INPUTS * RANDOM.uniform(0.3, 3, 160)).astype(np.float32)
+GRIDS = FOUR_BITS, EIGHT_BITS, Q4_0, Q2_K, Q4_K, Q6_K, IQ4_XS, Int4(20), Packed(3, 0, offsets="zero_point")
 
 
-def searched(groups):
-    levels = search_levels(groups, np.ones(groups.shape[1:]))
-    return levels.values(levels.codes(groups))
+def inputs(tokens, columns):
+    """Correlated, and of unequal sizes, as a model's are."""
+    rng = np.random.default_rng(columns)
+    mixing = np.geomspace(3, 0.1, columns)[:, None] * rng.normal(size=(columns, columns))
+    return np.float32(RANDOM.normal(size=(tokens, columns)) @ (mixing * rng.uniform(0.3, 3, columns)))
 
 
-def test_the_search_is_never_worse_than_min_max_and_is_better_overall():
-    groups = WEIGHT.reshape(48, 5, 32)
-    min_max = Int4(32).restore(Int4(32).encode(WEIGHT), WEIGHT.shape).reshape(groups.shape)
-    before, after = (np.square(rounded - groups).sum(-1) for rounded in (min_max, searched(groups)))
-    assert (after <= before * 1.0001).all()
-    assert after.sum() < 0.9 * before.sum()
+def hessian_of(x, grid):
+    moments = Moments(x.shape[1])
+    for part in np.array_split(x, 3):
+        moments.add(part)
+    return moments.hessian(grid.group_size or x.shape[1])
 
 
-def test_the_search_keeps_groups_that_are_already_exact():
-    groups = np.float32([[[2.5, 2.5, 2.5, 2.5], [0, 0, 0, 0], [0, 5, 10, 15]]])
-    np.testing.assert_array_equal(searched(groups), groups)
+def stored(matrix, grid, hessian=None):
+    codes, _ = round_matrix(matrix, grid, hessian or Hessian.identity(matrix.shape[1]))
+    return grid.restore(grid.pack(codes), matrix.shape)
+
+
+@pytest.mark.parametrize("grid", GRIDS, ids=range(len(GRIDS)))
+def test_searching_and_then_calibrating_lose_less_on_new_inputs(grid):
+    # Neither size is a whole number of tiles, groups or blocks.
+    matrix = 0.05 * RANDOM.standard_t(5, (21, 300)).astype(np.float32)
+    results = (
+        grid.restore(grid.encode(matrix), matrix.shape),
+        stored(matrix, grid),
+        stored(matrix, grid, hessian_of(inputs(4000, 300), grid)),
+    )
+    x = inputs(500, 300)
+    nearest, searched, calibrated = (np.square(x @ (result - matrix).T).sum() for result in results)
+    assert searched < 0.97 * nearest
+    assert calibrated < 0.7 * searched
+
+
+@pytest.mark.parametrize("size", [1e-8, 1, 1e12])
+def test_rows_of_zeros_and_of_any_size_survive_beside_an_outlier(size):
+    matrix = WEIGHT * np.float32(size / 1e4)
+    matrix[0], matrix[1, 0] = 0, size / 5
+    found = stored(matrix, FOUR_BITS) / size
+    assert not found[0].any()
+    assert np.linalg.norm(found[2:] * 1e4 - WEIGHT[2:]) < 0.1 * np.linalg.norm(WEIGHT[2:])
+    assert np.linalg.norm(found[1, 32:] * 1e4 - WEIGHT[1, 32:]) < 0.5 * np.linalg.norm(WEIGHT[1, 32:])
 
 
 def test_packing_puts_the_first_code_in_the_top_nibble():
@@ -45,20 +70,24 @@ def test_eight_bits_are_within_half_a_step_and_keep_zeros():
 
 
 def test_compensation_gives_the_codes_of_the_paper_s_update_rule():
-    hessian = INPUTS.T.astype(float) @ INPUTS
-    codes, levels = compensated(WEIGHT, hessian, 32)
+    x, matrix = inputs(3000, 320), np.hstack([WEIGHT, WEIGHT[::-1]])
+    hessian = hessian_of(x, Q4_0)
+    codes, _ = round_matrix(matrix, Q4_0, hessian)
 
-    inverse = np.linalg.inv(hessian + 0.02 * np.diag(hessian.diagonal() + np.median(hessian.diagonal())))
-    weight, expected = WEIGHT.astype(float), np.zeros(WEIGHT.shape)
-    for i in np.argsort(-hessian.diagonal()):
-        scale, bias = (part[:, i // 32, 0].astype(float) for part in levels)
-        expected[:, i] = np.clip(np.rint((weight[:, i] - bias) / scale), 0, 15)
-        weight -= np.outer(weight[:, i] - (expected[:, i] * scale + bias), inverse[i] / inverse[i, i])
+    moments = x.T.astype(float) @ x
+    squares = moments.diagonal()
+    damping = 0.4 * np.sqrt(320 / 3000) * (squares + np.median(squares)) + 1e-3 * squares
+    inverse = np.linalg.inv(moments + np.diag(damping))
+    weight, expected = matrix.astype(float), np.zeros(matrix.shape)
+    for i in hessian.order:
+        scale = codes.scales[:, i // 32].astype(float)
+        expected[:, i] = np.clip(np.rint(weight[:, i] / scale), -8, 7)
+        weight -= np.outer(weight[:, i] - expected[:, i] * scale, inverse[i] / inverse[i, i])
         inverse -= np.outer(inverse[:, i], inverse[i] / inverse[i, i])
     # A tie that falls the other way in float32 changes the rest of its row.
-    assert (codes.reshape(48, 160) == expected).all(axis=1).mean() > 0.9
+    assert (codes.codes == expected + 8).all(axis=1).mean() > 0.9
 
 
 def test_inputs_that_are_always_zero_leave_plain_rounding():
-    codes, levels = compensated(WEIGHT, np.zeros((160, 160)), 32)
-    np.testing.assert_array_equal(levels.values(codes), searched(WEIGHT.reshape(48, 5, 32)))
+    hessian = hessian_of(np.zeros((9, 160), np.float32), Q4_0)
+    np.testing.assert_array_equal(stored(WEIGHT, Q4_0, hessian), stored(WEIGHT, Q4_0))
