@@ -11,6 +11,7 @@ nav:
   - training.md
   - checkpoints.md
   - models.md
+  - quantization.md
   - generation.md
   - model-files.md
   - serving.md
