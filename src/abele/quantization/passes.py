@@ -101,7 +101,7 @@ class Passes:
     def __init__(self, architecture: Architecture, source: WeightSource) -> None:
         self._architecture, self._network = architecture, Network(architecture, _InFloat32(source))
         self._storages: dict[Hashable, popxl.SharedStorage] = {}
-        self._programs: dict[Hashable, tuple[Function, _Tap]] = {}
+        self._programs: dict[tuple[Hashable, ...], tuple[Function, _Tap]] = {}
         self._loaded: Stage | None = None
 
     def forward(self, stage: Stage, x: np.ndarray) -> np.ndarray:
@@ -124,6 +124,7 @@ class Passes:
         """Free the weights."""
         for storage in self._storages.values():
             storage.clear()
+        self._programs = {key: found for key, found in self._programs.items() if key[0] not in (EMBED, HEAD)}
         self._loaded = None
 
     def _run(
@@ -156,7 +157,11 @@ class Passes:
                 floats = self._network.source.floats(spec)
                 with naming(spec):
                     check_finite(floats)
-                self._storage(spec).write(floats)
+                if spec.layer is None:
+                    # Writing would copy a whole table. Its programs last only as long as this storage.
+                    self._storages[spec.role, spec.shape] = popxl.SharedStorage(floats)
+                else:
+                    self._storage(spec).write(floats)
             self._loaded = stage
 
     def _uses(

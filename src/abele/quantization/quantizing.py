@@ -14,6 +14,7 @@ from abele._memory import refusing_too_large
 from abele._numbers import integer
 from abele._progress import Progress, silent
 from abele.architectures.architecture import Architecture
+from abele.checkpoints.names import without_adapter
 from abele.checkpoints.opening import open_float
 from abele.errors import AbeleError
 from abele.quantization.allocation import ladders
@@ -86,7 +87,7 @@ def quantize(
     check_unused(target)
     if (windows := integer(windows, "windows")) < 1:
         raise AbeleError(f"At least one window is needed, not {windows}.")
-    checkpoint = open_float(os.fspath(model), progress)
+    checkpoint = open_float(without_adapter(model), progress)
     architecture, is_sized = checkpoint.architecture, bits is not None or size is not None
     group_size = None if group_size is None else integer(group_size, "group_size")
     choices = ladders(checkpoint, format, group_size, is_sized)

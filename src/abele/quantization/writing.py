@@ -1,6 +1,7 @@
 """Text that a model writes itself, to be calibrated on."""
 
 import contextlib
+import gc
 import itertools
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -55,6 +56,9 @@ def write_text(
         batch = text[first : first + STEP_ROWS]
         for position in _continue(engine, list(itertools.islice(openings, len(batch))), batch, rng):
             report((1 + 3 * (first + len(batch) * position / length) / count) / 4)
+    # The engine's parts refer to each other, so they would otherwise keep their memory.
+    del engine, draft
+    gc.collect()
     shutil.rmtree(scratch)
     return text
 

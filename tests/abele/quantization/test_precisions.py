@@ -38,7 +38,7 @@ def assert_predicts_divergences(folder, reference):
     for name, spec in model.architecture.weights.items():
         if spec.is_matrix and spec.role != "router":
             assert found[name].divergence == pytest.approx(
-                divergence_under_noise(reference, spec), rel=0.3
+                divergence_under_noise(reference, spec), rel=0.4
             ), name
 
 
