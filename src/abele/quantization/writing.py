@@ -13,7 +13,8 @@ from abele._progress import silent
 from abele.checkpoints.checkpoint import Checkpoint
 from abele.errors import AbeleError
 from abele.generation.engine import STEP_ROWS, Clock, Engine, Feed
-from abele.generation.kv_cache import KVCache, bytes_of_a_page
+from abele.generation.kv_cache import KVCache
+from abele.generation.page_format import PageFormat
 from abele.generation.pages import pages_for
 from abele.network.network import Network
 from abele.quantization.openings import DOCUMENTS, REQUESTS
@@ -38,7 +39,7 @@ def write_text(
     """
     weights, openings = model.architecture.weights, itertools.cycle(_openings(model, length))
     formats = {name: _DRAFT[spec.kind] for name, spec in weights.items() if spec.is_matrix}
-    page_bytes = bytes_of_a_page(Network(model.architecture, model.weights))
+    page_bytes = PageFormat.of(Network(model.architecture, model.weights), 16).nbytes
     pages = min(count, STEP_ROWS) * pages_for(length)
     try:
         size = sum(stored_as.nbytes(*weights[name].shape) for name, stored_as in formats.items())
@@ -50,14 +51,15 @@ def write_text(
     shutil.rmtree(scratch, ignore_errors=True)
     save_by_rows(model, scratch, formats, lambda f, rows: f.encode(rows), {}, lambda done: report(done / 4))
     draft = Network(model.architecture, SavedWeights(scratch, weights), int8_activations=True)
-    engine = Engine(draft, KVCache(draft, pages * bytes_of_a_page(draft), STEP_ROWS), Clock(silent))
+    form = PageFormat.of(draft, None)
+    engine = Engine(draft, KVCache(form, pages * form.nbytes, STEP_ROWS), Clock(silent))
     rng, text = np.random.default_rng(0), np.zeros((count, length), np.int32)
     for first in range(0, count, STEP_ROWS):
         batch = text[first : first + STEP_ROWS]
         for position in _continue(engine, list(itertools.islice(openings, len(batch))), batch, rng):
             report((1 + 3 * (first + len(batch) * position / length) / count) / 4)
     # The engine's parts refer to each other, so they would otherwise keep their memory.
-    del engine, draft
+    del engine, form, draft
     gc.collect()
     shutil.rmtree(scratch)
     return text
