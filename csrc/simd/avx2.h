@@ -42,7 +42,10 @@ struct Avx2 {
     return Bits(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
   }
 
-  static ABELE_INLINE void keep(Ints& ints) { asm("" : "+x"(ints)); }
+  static ABELE_INLINE Bits keep(Bits bits) {
+    asm("" : "+x"(bits));
+    return bits;
+  }
 
   static ABELE_INLINE Floats load_codes(const uint16_t* source) {
     const Bits words = Bits(_mm256_set1_epi32(load<int32_t>(source)));

@@ -45,7 +45,7 @@ struct Avx512 {
     return Bits(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
   }
 
-  static ABELE_INLINE void keep(Ints&) {}
+  static ABELE_INLINE Bits keep(Bits bits) { return bits; }
 
   static ABELE_INLINE Floats load_codes(const uint16_t* source) {
     const Bits words = Bits(

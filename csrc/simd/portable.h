@@ -55,7 +55,7 @@ struct Portable {
     return load<Bits>(bytes);
   }
 
-  static ABELE_INLINE void keep(Ints&) {}
+  static ABELE_INLINE Bits keep(Bits bits) { return bits; }
 
   // SSE2 cannot shift each lane by its own amount.
   static ABELE_INLINE Floats load_codes(const uint16_t* source) {

@@ -12,7 +12,7 @@
 //   load_bfloat16s(source)       the same for bfloat16
 //   load_repeated(source)        16 bytes, in every 16 bytes of Bits
 //   look_up(table, indices)      for each byte, which is below 16, that byte of a repeated table
-//   keep(ints)                   stops the compiler from regrouping the sum that made them
+//   keep(bits)                   the same bits, but the compiler cannot regroup the sum that made them
 //   load_codes(source)           kLanes consecutive 4-bit codes, as floats
 //   pick(table, index)           table[index] in each lane, for indices below max(4, kLanes / 2);
 //                                may read kLanes entries

@@ -68,7 +68,6 @@ Pass::Pass(const Product& product, const Kernels& kernels, int64_t expert, const
   chunk_columns_ = is_rounded_ ? kChunkRuns * run_columns_ : kPanelLines;
   chunk_bytes_ = is_rounded_ ? sizeof(RoundedChunk) : sizeof(FloatChunk);
   chunks_ = divide_up(depth_, chunk_columns_);
-  zero_ = transposed ? kernels.rounded_zero : kernels.transposed_zero;
 }
 
 const char* Pass::tile(int64_t index) const {
@@ -95,7 +94,8 @@ void Pass::prepare(Range rows) const {
       if (!is_whole) std::fill_n(copy, chunk_columns_, 0.0f);
       if (!is_whole || !is_rounded_) std::copy(x + begin, x + end, copy + begin - start);
       if (is_rounded_) {
-        kernels_.round(is_whole ? x + begin : copy, runs_in(chunk), run_columns_, zero_, terms_,
+        kernels_.round(is_whole ? x + begin : copy, runs_in(chunk), run_columns_,
+                       product_.transposed ? kernels_.levels : kernels_.transposed_levels, terms_,
                        reinterpret_cast<RoundedChunk*>(target));
       }
     }

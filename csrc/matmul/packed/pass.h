@@ -55,7 +55,6 @@ class Pass {
   // An expert may start inside a tile. Then there are outputs to drop, or zeros to put before x.
   int64_t first_tile_, first_output_, first_input_;
   int64_t depth_, run_columns_, chunk_columns_, chunk_bytes_, chunks_;
-  int zero_;
   char* memory_ = nullptr;
 };
 

@@ -4,48 +4,21 @@
 
 #include "matmul/packed/codes.h"
 #include "matmul/packed/rows.h"
-#include "matmul/rounded/rounding.h"
 
 namespace abele::matmul::packed {
 namespace {
 
-// In place of a number of quads: the weights' bytes are too large to be unsigned.
-constexpr int kSignedBytes = 0;
-
-template <class V>
-void round_chunk(const float* x, int64_t runs, int run_columns, int zero, int terms, RoundedChunk* chunks) {
-  for (int64_t run = 0; run < runs; run += V::kLanes) {
-    typename V::Floats values[kStepColumns];
-    rounded::load_runs<V>(x + run * run_columns, run_columns, V::kLanes, run_columns, values);
-    for (int term = 0; term < terms; ++term) {
-      RoundedChunk& chunk = chunks[term];
-      const rounded::Rounder<V> rounder(values, run_columns);
-      typename V::Sums sums = {};
-      for (int quad = 0; quad < run_columns / 4; ++quad) {
-        const typename V::Bits word = rounder.word(quad);
-        store(&chunk.quads[quad][run], word);
-        sums = V::add_products(sums, typename V::Bits{} + kEveryByte, word);
-      }
-      store(&chunk.steps[run], rounder.step());
-      store(&chunk.corrections[run], V::widen(sums) * -zero);
-      store(&chunk.sums[run], to_floats<V>(V::widen(sums)) * rounder.step());
-      for (int i = 0; term + 1 < terms && i < run_columns; ++i) values[i] = rounder.remainder(i);
-    }
-  }
-}
-
-// A run has kQuads quads, and the instruction set's sums must be widened after kNarrow of them.
-template <class V, int kQuads, int kNarrow>
+// A run has kQuads quads. With kSigned the weights' bytes are signed, which is slower but takes any size.
+template <class V, int kQuads, bool kSigned>
 class Rounded {
   using Floats = typename V::Floats;
   using Ints = typename V::Ints;
   using Bits = typename V::Bits;
   using Sums = typename V::Sums;
 
-  static constexpr bool kSumsAreWide = V::kRegisters == 32;
-  static constexpr int kTogether = kNarrow == kSignedBytes ? 1 : kNarrow;
+  static constexpr bool kHasManyRegisters = V::kRegisters == 32;
   static constexpr int kStepRuns = kStepQuads / kQuads;
-  static constexpr int kMostRows = kSumsAreWide ? 6 : kTogether == kQuads ? 4 : 3;
+  static constexpr int kMostRows = kHasManyRegisters ? 6 : 4;
 
  public:
   static void multiply(const Block& block) {
@@ -126,7 +99,7 @@ class Rounded {
   template <class Codes>
   static __attribute__((flatten)) void stream_few(const Matrix& matrix, const char* first_step,
                                                   const Block& shared) {
-    constexpr int kRows = kSumsAreWide ? 4 : 2;
+    constexpr int kRows = kHasManyRegisters ? 4 : 2;
     const Block block = shared;
     const Codes codes(matrix);
     for_steps<Codes>(first_step, block, [&](const char* step, int64_t run) {
@@ -155,7 +128,7 @@ class Rounded {
   static __attribute__((noinline, flatten)) void multiply_rows(const Block& shared, int64_t first, int lane) {
     const Block block = shared;
     Lookahead ahead = *block.lookahead;
-    Totals<kRows, 2, kSumsAreWide> totals(block.sums + first, lane);
+    Totals<kRows, 2, kHasManyRegisters> totals(block.sums + first, lane);
     for (int64_t run = 0; run < block.runs; ++run) {
       fetch(ahead);
       // The next rows' chunks, a sixteenth with each run.
@@ -176,28 +149,18 @@ class Rounded {
   static ABELE_INLINE void add_run(const Weights& weights, const Block& block, int64_t first, int64_t run,
                                    int lane, Totals<kRows, kVectors, kInRegisters>& totals) {
     const RoundedChunk* x = static_cast<const RoundedChunk*>(block.chunks) + first;
-    const auto correction = [&](int m) { return Ints{} + x[m].corrections[run]; };
-    Ints wide[kRows][kVectors];
-    Sums narrow[kRows][kVectors];
+    Bits sums[kRows][kVectors];
     ABELE_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       Bits bytes[kVectors];
-      ABELE_UNROLL
-      for (int v = 0; v < kVectors; ++v) bytes[v] = weights(quad, v);
+      for_grid<1, kVectors>([&](int, int v) { bytes[v] = weights(quad, v); });
       for_grid<kRows, kVectors>([&](int m, int v) {
         const Bits four = Bits{} + x[m].quads[quad][run];
-        Ints& sum = wide[m][v];
-        if constexpr (kNarrow == kSignedBytes) {
-          sum = (quad == 0 ? correction(m) : sum) + V::signed_products(bytes[v], four);
-          V::keep(sum);
-        } else if constexpr (kSumsAreWide) {
-          sum = V::widen(V::add_products(Sums(quad == 0 ? correction(m) : sum), bytes[v], four));
+        const Bits before = quad == 0 ? Bits{} + x[m].corrections[run] : sums[m][v];
+        if constexpr (kSigned) {
+          sums[m][v] = V::keep(before + Bits(V::signed_products(bytes[v], four)));
         } else {
-          narrow[m][v] = V::add_products(quad % kTogether == 0 ? Sums{} : narrow[m][v], bytes[v], four);
-          if ((quad + 1) % kTogether == 0) {
-            sum = (quad < kTogether ? correction(m) : sum) + V::widen(narrow[m][v]);
-            V::keep(sum);
-          }
+          sums[m][v] = Bits(V::add_products(Sums(before), bytes[v], four));
         }
       });
     }
@@ -207,7 +170,8 @@ class Rounded {
     };
     read(block.panel->scales[run]);
     for_grid<kRows, kVectors>([&](int m, int v) {
-      totals.add(m, v, to_floats<V>(wide[m][v]), factors[v] * V::broadcast(x[m].steps[run]));
+      const Ints sum = kSigned ? Ints(sums[m][v]) : V::widen(Sums(sums[m][v]));
+      totals.add(m, v, to_floats<V>(sum), factors[v] * V::broadcast(x[m].steps[run]));
     });
     if (!block.has_offsets) return;
     read(block.panel->offsets[run]);

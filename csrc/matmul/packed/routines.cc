@@ -1,5 +1,6 @@
 // Chooses the routines for a format.
 
+#include "matmul/packed/activations.h"
 #include "matmul/packed/floats.h"
 #include "matmul/packed/rounded.h"
 #include "matmul/packed/scales.h"
@@ -12,42 +13,30 @@ namespace {
 
 using V = Target;
 
-// How many quads of bytes up to `largest` the instruction set can sum before it has to widen.
-constexpr int narrow_quads(int largest) {
-  if (V::kIsa == Isa::kAvx512) return kStepQuads;
-  if (V::kIsa == Isa::kNeon) return largest <= INT8_MAX ? kStepQuads : kSignedBytes;
-  // Each adds two products to 16 bits. The portable path is kept small, with no middle cases.
-  for (int quads = kStepQuads; quads >= (V::kIsa == Isa::kAvx2 ? 1 : kStepQuads); quads /= 2) {
-    if (quads * 2 * largest * 127 <= INT16_MAX) return quads;
-  }
-  return kSignedBytes;
-}
+// AVX2 saturates a pair of products at 16 bits, and NEON takes both sides as signed.
+constexpr int kLargestUnsigned = V::kIsa == Isa::kAvx512 ? UINT8_MAX : INT8_MAX;
 
-template <int kBits, bool kTable, int kLargest>
+template <int kBits, bool kTable, bool kSigned>
 void choose_for_bytes(const Matrix& matrix, Kernels& kernels) {
-  constexpr int kNarrow = narrow_quads(kLargest);
-  using Reader = Codes<V, kBits, kTable, kNarrow == kSignedBytes>;
+  using Reader = Codes<V, kBits, kTable, kSigned>;
   const auto choose = [&](auto quads) {
-    using Products = Rounded<V, quads.value, (kNarrow < quads.value ? kNarrow : quads.value)>;
-    kernels.multiply_rounded = Products::multiply;
-    kernels.stream = Products::template stream<Reader>;
+    kernels.multiply_rounded = Rounded<V, quads.value, kSigned>::multiply;
+    kernels.stream = Rounded<V, quads.value, kSigned>::template stream<Reader>;
   };
   matrix.run_columns == kStepColumns ? choose(Constant<kStepQuads>()) : choose(Constant<kStepQuads / 2>());
   kernels.unpack = Codes<V, kBits, kTable, false>::unpack;
   kernels.unpack_for_rounded = Reader::unpack;
-  kernels.rounded_zero = matrix.zero - (kNarrow == kSignedBytes ? 128 : 0);
+  kernels.levels = {matrix.zero - (kSigned ? 128 : 0), matrix.zero, matrix.largest - matrix.zero, kSigned};
 }
 
 template <int kBits>
 void choose_for_bits(const Matrix& matrix, Kernels& kernels) {
   if constexpr (kBits <= 4) {
-    if (matrix.has_table) {
-      if (matrix.largest <= 64) return choose_for_bytes<kBits, true, 64>(matrix, kernels);
-      if (matrix.largest <= 127) return choose_for_bytes<kBits, true, 127>(matrix, kernels);
-      return choose_for_bytes<kBits, true, 255>(matrix, kernels);
-    }
+    if (matrix.largest > kLargestUnsigned)
+      return choose_for_bytes<kBits, true, (UINT8_MAX > kLargestUnsigned)>(matrix, kernels);
+    if (matrix.has_table) return choose_for_bytes<kBits, true, false>(matrix, kernels);
   }
-  choose_for_bytes<kBits, false, (1 << kBits) - 1>(matrix, kernels);
+  choose_for_bytes<kBits, false, ((1 << kBits) - 1 > kLargestUnsigned)>(matrix, kernels);
 }
 
 Kernels choose(const Matrix& matrix) {
@@ -61,12 +50,10 @@ Kernels choose(const Matrix& matrix) {
   kernels.expand = FloatPanels<V>::expand;
   kernels.transpose = transpose<V>;
 
-  // AVX2 multiplies seven bits a third faster than eight.
-  constexpr int kTop = V::kIsa == Isa::kAvx2 ? 63 : 127, kNarrow = narrow_quads(2 * kTop + 1);
-  constexpr int kZero = kNarrow == kSignedBytes ? 0 : kTop + 1;
-  kernels.transpose_and_round = transpose_and_round<V, kTop, kZero>;
-  kernels.transposed_zero = kZero;
-  kernels.multiply_transposed = Rounded<V, kStepQuads, kNarrow>::multiply;
+  constexpr int kTop = kLargestUnsigned / 2;
+  kernels.transpose_and_round = transpose_and_round<V, kTop>;
+  kernels.transposed_levels = {kTop + 1, kTop, kTop, false};
+  kernels.multiply_transposed = Rounded<V, kStepQuads, false>::multiply;
 
   with_constant<8>(matrix.bits, [&](auto bits) {
     if constexpr (bits.value >= 2 && bits.value != 7) choose_for_bits<bits.value>(matrix, kernels);

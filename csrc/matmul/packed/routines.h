@@ -26,13 +26,19 @@ struct alignas(kCacheLine) Panel {
 struct RoundedChunk {
   uint32_t quads[kStepQuads][kChunkRuns];
   float steps[kChunkRuns];
-  int32_t corrections[kChunkRuns];  // What takes `zero` off the weights' bytes.
-  float sums[kChunkRuns];           // What the offsets multiply.
+  uint32_t corrections[kChunkRuns];  // A sum starts here, which takes `zero` off the bytes.
+  float sums[kChunkRuns];            // What the offsets multiply.
 };
 
 // The same without rounding, for a panel of floats.
 struct FloatChunk {
   float values[kPanelLines];
+};
+
+// What the bytes of a panel are: `zero` more than levels that run from `-below` to `above`.
+struct Levels {
+  int zero, below, above;
+  bool are_signed;
 };
 
 // Weights that will be needed soon. Routines fetch some of them with each step or run that they work on.
@@ -63,12 +69,12 @@ struct Kernels {
   Unpack* unpack;
   Multiply* multiply_floats;
 
-  // For rounded activations. The instruction set may want other bytes, which have their own zero.
-  int rounded_zero;
+  // For rounded activations. The instruction set may want other bytes.
+  Levels levels;
   Unpack* unpack_for_rounded;
   Multiply* multiply_rounded;
   // Writes `terms` chunks, each of what those before it left out. `x` is a whole chunk.
-  void (*round)(const float* x, int64_t runs, int run_columns, int zero, int terms, RoundedChunk*);
+  void (*round)(const float* x, int64_t runs, int run_columns, const Levels&, int terms, RoundedChunk*);
   // For few rows: multiplies one tile straight from its codes. The first half of the panel has its scales.
   void (*stream)(const Matrix&, const char* codes, const Block&);
 
@@ -81,7 +87,7 @@ struct Kernels {
   // column, and writes them as a run of a panel whose lanes are the columns: as they are, or rounded again.
   void (*transpose)(const Line*, Panel&, int64_t run);
   void (*transpose_and_round)(const Line*, Panel&, int64_t run);
-  int transposed_zero;
+  Levels transposed_levels;
   Multiply* multiply_transposed;
 };
 

@@ -17,8 +17,8 @@ void transpose(const Line* columns, Panel& panel, int64_t run) {
   }
 }
 
-// Each column's 32 weights become bytes within kTop of kZero, which is 0 or a power of two above kTop.
-template <class V, int kTop, int kZero>
+// Each column's 32 weights become levels within kTop of 0. Their bytes are kTop + 1 more, a power of two.
+template <class V, int kTop>
 void transpose_and_round(const Line* columns, Panel& panel, int64_t run) {
   for (int lane = 0; lane < kStripWidth; lane += V::kLanes) {
     typename V::Floats rows[kStripWidth];
@@ -26,8 +26,8 @@ void transpose_and_round(const Line* columns, Panel& panel, int64_t run) {
     const rounded::Rounder<V> rounder(rows, kStripWidth, kTop);
     store(panel.scales[run] + lane, rounder.step());
     for (int quad = 0; quad < kStepQuads; ++quad) {
-      const typename V::Bits bytes = rounder.word(quad) & ((2 * kZero - 1) & 0xFF) * kEveryByte;
-      store(panel.lines[run * kStepQuads + quad] + lane, bytes ^ kZero * kEveryByte);
+      const typename V::Bits bytes = rounder.word(quad) & (2 * kTop + 1) * kEveryByte;
+      store(panel.lines[run * kStepQuads + quad] + lane, bytes ^ (kTop + 1) * kEveryByte);
     }
   }
 }

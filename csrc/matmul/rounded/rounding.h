@@ -33,16 +33,17 @@ ABELE_INLINE void load_runs(const float* x, int64_t stride, int64_t runs, int64_
   }
 }
 
-// Each run becomes whole multiples of a step, `top` of which make its largest magnitude.
+// Each run becomes whole multiples of a step, `top` of which make its largest magnitude, or `least`.
 template <class V>
 class Rounder {
   using Floats = typename V::Floats;
   using Ints = typename V::Ints;
 
  public:
-  ABELE_INLINE Rounder(const Floats* values, int64_t length, float top = 127) : values_(values) {
+  ABELE_INLINE Rounder(const Floats* values, int64_t length, float top = 127, Floats least = Floats{})
+      : values_(values) {
     // Compared as integers, so that NaN wins. The floor of 2^-100 keeps the inverse finite.
-    Ints largest = Ints(V::broadcast(0x1p-100f));
+    Ints largest = larger(Ints(V::broadcast(0x1p-100f)), Ints(least));
     for (int64_t i = 0; i < length; i += 4) {
       const auto magnitude = [&](int j) { return Ints(values[i + j]) & 0x7FFFFFFF; };
       largest =
