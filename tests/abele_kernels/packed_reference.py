@@ -78,17 +78,17 @@ def rounded(x, grid, kernel):
     return (np.rint(runs / step) * step).reshape(len(x), -1)[:, : x.shape[1]]
 
 
-def assert_close(y, x, right, tolerance=1e-5, share=1):
+def assert_close(y, x, right, tolerance=1e-5):
     """`y` is `x @ right`, relative to the size that such sums have."""
     x = x.astype(float)
     size = np.sqrt(np.square(x) @ np.square(right))
     assert y.shape == size.shape
-    assert (np.abs(y - x @ right) <= tolerance * (size + size.mean(axis=1, keepdims=True))).mean() >= share
+    assert (np.abs(y - x @ right) <= tolerance * (size + size.mean(axis=1, keepdims=True))).all()
 
 
 def assert_is_product(y, x, grid, weights, transposed, is_rounded):
     if is_rounded and transposed:
-        assert_close(y, rounded(x, grid, kernel_name()), weights.T, 1e-5, share=0.9)
-        assert_close(y, x, weights.T, 0.08)
+        # A value on the edge between two steps may take either.
+        assert_close(y, rounded(x, grid, kernel_name()), weights.T, 2e-3)
     else:
         assert_close(y, x, weights.T if transposed else weights, 0.08 if is_rounded else 1e-5)

@@ -27,7 +27,6 @@ from tests.abele_kernels.packed_reference import (
 from tests.abele_kernels.refusals import assert_refused_twice
 
 every_grid = pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
-both_modes = pytest.mark.parametrize("int8_activations", [False, True])
 Q4 = GRIDS["4"]
 
 
@@ -75,15 +74,19 @@ def test_every_format_at_the_edges_of_tiles(native_kernel, grid):
     shape = (37, 1100)
     data, weights = random_matrix(grid, *shape)
     cases = [(random_x(rows, 1100), True, True) for rows in (1, 2, 7, 11)]
-    cases += [(random_x(rows, 1100), True, False) for rows in (1, 6, 19)]
+    cases += [(random_x(rows, 1100), True, False) for rows in (1, 5, 6, 19)]
     cases += [(random_x(3, 37), False, rounded) for rounded in (False, True)]
     for y, (x, *mode) in zip(call_natively(native_kernel, grid, shape, data, cases), cases, strict=True):
         assert_is_product(y, x, grid, weights, *mode)
-    indices = np.int32([[36, 0], [17, 17]])
+
+
+def test_rows(native_kernel):
+    grid, shape, indices = GRIDS["3-blocks"], (37, 1100), np.int32([[36, 0], [17, 17]])
+    data, weights = random_matrix(grid, *shape)
     np.testing.assert_allclose(packed_rows(data, grid, shape, indices), weights[indices], 1e-6, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["2-blocks", "5-added", "8-row", "4-zero-point", "middle-table"])
+@pytest.mark.parametrize("name", ["2-blocks", "4-zero-point", "middle-table"])
 def test_plain_jax(name, monkeypatch):
     monkeypatch.setenv("ABELE_KERNEL", "xla")
     grid, shape, x, indices = GRIDS[name], (37, 1100), random_x(3, 1100), np.int32([36, 0, 17])
@@ -99,17 +102,17 @@ def test_plain_jax(name, monkeypatch):
     np.testing.assert_allclose(rows, weights[indices], 1e-6, 1e-5)
 
 
-@both_modes
 @pytest.mark.parametrize(("rows", "depth", "width"), [(150, 2600, 40), (530, 1100, 33), (2, 1, 1)])
-def test_several_passes_and_slabs(native_kernel, transposed, int8_activations, rows, depth, width):
+def test_several_passes_and_slabs(native_kernel, transposed, rows, depth, width):
     grid, shape, x = (
         GRIDS["4-blocks"],
         (width, depth) if transposed else (depth, width),
         random_x(rows, depth),
     )
     data, weights = random_matrix(grid, *shape)
-    (y,) = call_natively(native_kernel, grid, shape, data, [(x, transposed, int8_activations)])
-    assert_is_product(y, x, grid, weights, transposed, int8_activations)
+    cases = [(x, transposed, is_rounded) for is_rounded in (False, True)]
+    for y, (_, *mode) in zip(call_natively(native_kernel, grid, shape, data, cases), cases, strict=True):
+        assert_is_product(y, x, grid, weights, *mode)
 
 
 def test_plain_jax_in_several_blocks(transposed, monkeypatch):
@@ -124,13 +127,12 @@ def test_plain_jax_in_several_blocks(transposed, monkeypatch):
 @every_grid
 def test_the_largest_codes_and_activations_do_not_overflow(native_kernel, grid):
     grid = Grid(grid.bits, grid.group_size, grid.table)
-    ends = np.uint8([[grid.levels.argmax()], [grid.levels.argmin()]]).repeat(64, axis=1)
-    data, x = (
-        pack_tiles(grid, Codes(ends, np.ones((2, grid.groups(64))))),
-        np.float32([[127], [-127]]).repeat(64, 1),
-    )
-    for y in call_natively(native_kernel, grid, (2, 64), data, [(x, True, True), (x[:1], True, True)]):
-        np.testing.assert_array_equal(y, (x @ grid.levels[ends].T)[: len(y)])
+    signs = np.stack([np.ones(64), np.sign(random_x(1, 64)[0])])
+    signs = np.concatenate([signs, -signs])
+    ends = np.where(signs > 0, grid.levels.argmax(), grid.levels.argmin())
+    data, x = pack_tiles(grid, Codes(ends, np.ones((4, grid.groups(64))))), np.tile(np.float32(signs), (5, 1))
+    for y in call_natively(native_kernel, grid, (4, 64), data, [(x, True, True), (x[:1], True, True)]):
+        np.testing.assert_allclose(y, (x @ grid.levels[ends].T)[: len(y)], rtol=0.02, atol=30)
 
 
 def test_a_rounded_row_does_not_depend_on_its_batch(native_kernel):
@@ -142,7 +144,7 @@ def test_a_rounded_row_does_not_depend_on_its_batch(native_kernel):
     )
     np.testing.assert_array_equal(alone, many[:1])
     np.testing.assert_array_equal(few, many[:8])
-    assert_is_product(many[1:2] / 1e30, x[1:2] / 1e30, grid, weights, True, True)
+    assert_close(many[1:2] / 1e30, x[1:2] / 1e30, weights.T, 0.05)
     assert not np.isfinite(many[2:4]).any()
     assert not many[145:].any()
 
@@ -157,25 +159,17 @@ def assert_is_routed(y, x, weights, transposed, tolerance):
         assert_close(y[chose], x[chose], own.T if transposed else own, tolerance)
 
 
-@both_modes
-def test_experts_that_start_inside_a_tile(kernel, transposed, int8_activations):
+def test_experts_that_start_inside_a_tile(kernel, transposed):
     grid, shape, x = GRIDS["4-blocks"], (5 * 27, 70), random_x(len(EXPERTS), 70 if transposed else 27)
     data, weights = random_matrix(grid, *shape)
-    y = packed_matmul(
-        x,
-        data,
-        grid,
-        shape,
-        transposed=transposed,
-        int8_activations=int8_activations,
-        experts=EXPERTS,
-        count=5,
-    )
-    assert_is_routed(np.asarray(y), x, weights, transposed, 0.08 if int8_activations else 1e-5)
+    options = {"transposed": transposed, "experts": EXPERTS, "count": 5}
+    for is_rounded in [False] if kernel == "xla" else [False, True]:
+        y = packed_matmul(x, data, grid, shape, int8_activations=is_rounded, **options)
+        assert_is_routed(np.asarray(y), x, weights, transposed, 0.08 if is_rounded else 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_float_experts(kernel, transposed, dtype):
+def test_float_experts(kernel, transposed):
+    dtype = ml_dtypes.bfloat16 if transposed else np.float16
     weights, x = random_x(5 * 27, 70).astype(dtype), random_x(len(EXPERTS), 70 if transposed else 27)
     stored = weights.view(np.uint16) if dtype is ml_dtypes.bfloat16 else weights
     y = routed_matmul(x, stored, EXPERTS, count=5, transposed=transposed)

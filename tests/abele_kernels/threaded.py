@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax import P
 
-from abele_kernels import available_kernels, cached_attention, int4_matmul, int8_matmul
-from tests.abele_kernels import attention_reference, int8_reference
+from abele_kernels import available_kernels, cached_attention, int4_matmul, int8_matmul, packed_matmul
+from tests.abele_kernels import attention_reference, int8_reference, packed_reference
 from tests.abele_kernels.int4_reference import assert_is_product, random_weights, random_x
 
 
@@ -41,6 +41,12 @@ def print_all_digests():
     heads = [int8_reference.random_operands(rows, 1031, 18, 32) for rows in (1, 3, 25)]
     for rounded in (True, False):
         print_digests(functools.partial(int8_matmul, int8_activations=rounded), heads)
+    grid, shape = packed_reference.GRIDS["4-blocks"], (300, 1100)
+    data, _ = packed_reference.random_matrix(grid, *shape)
+    print_digests(
+        lambda x: packed_matmul(x, data, grid, shape, transposed=True, int8_activations=True),
+        [[packed_reference.random_x(rows, 1100)] for rows in (1, 150)],
+    )
     print_digests(
         cached_attention, [attention_reference.random_operands(n, 700, 9, 3, 64) for n in (1, 2, 37)]
     )
