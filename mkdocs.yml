@@ -15,6 +15,7 @@ nav:
   - generation.md
   - model-files.md
   - serving.md
+  - tokenizers.md
   - finetuning.md
   - scaling.md
   - debugging.md

@@ -30,6 +30,7 @@ def serve(
     max_batch: Annotated[int, Option(min=1, help="The most replies that run together.")] = USUAL_BATCH,
     max_queue: Annotated[int, Option(min=1, help="The most replies that run or wait.")] = USUAL_QUEUE,
     kv_cache: _generating.KvCache = None,
+    kv_cache_bits: _generating.KvCacheBits = None,
     draft: _generating.Draft = None,
     quantize: _common.Quantize = True,
     int8_activations: _common.Int8Activations = True,
@@ -52,6 +53,7 @@ def serve(
             adapters=adapters,
             draft=draft,
             kv_cache_bytes=_generating.bytes_in(kv_cache),
+            kv_cache_bits=kv_cache_bits,
             max_batch=max_batch,
             progress=progress,
         )
