@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import popxl
-from abele.finetuning.loops import Tensors, entry, fold
+from abele.finetuning.loops import Tensors, added_at, entry, fold
 from abele.network.network import Network
 from abele.network.programs import NamedGraph
 from abele.network.stages import Stages
@@ -62,10 +62,7 @@ def cross_entropy(
         site = head.call({**given, "x": rows})
         loss, dlogits = _CROSS_ENTROPY.apply(site.outputs[0], *labels).outputs
         (dx,) = ops.call(gradient.graph, dlogits, inputs_dict=gradient.inputs_dict(site))
-        dxs = ops.dynamic_update(
-            given["dxs"], index, dx.reshape((1, *dx.shape)), axes=[0], sizes=[1], no_overlap=False
-        )
-        return {"loss": given["loss"] + loss, "dxs": dxs}
+        return {"loss": given["loss"] + loss, "dxs": added_at(given["dxs"], index, dx)}
 
     first = {"loss": ops.init((), popxl.float32), "dxs": ops.init(chunks["xs"].shape, popxl.float32)}
     last = fold(count, take_chunk, first, {**chunks, **own})

@@ -30,3 +30,9 @@ def fold(
 def entry(t: Tensor, index: Tensor) -> Tensor:
     """`t[index]`."""
     return ops.dynamic_slice(t, index, axes=[0], sizes=[1], no_overlap=False).reshape(t.shape[1:])
+
+
+def added_at(t: Tensor, index: Tensor, term: Tensor) -> Tensor:
+    """`t`, with `term` added to `t[index]`."""
+    total = (entry(t, index) + term).reshape((1, *term.shape))
+    return ops.dynamic_update(t, index, total, axes=[0], sizes=[1], no_overlap=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from abele.network.network import Network
 from abele.weights.spec import Kind
 
 Arrays: TypeAlias = Mapping[str, np.ndarray]
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,9 @@ class Trainable:
             for part, (shape, dtype) in lora.parts().items()
         }
 
-    def unstacked(self, stacks: Mapping[str, Value]) -> dict[str, Value]:
-        """The entries of arrays or tensors like `zeros`, by their names in the network."""
-        layers = range(self.network.architecture.layers)
-        return {f"layers.{layer}.{name}": stack[layer] for layer in layers for name, stack in stacks.items()}  # type: ignore[index]
-
     def adapter(self, stacks: Arrays) -> Adapter:
         layers = range(self.network.architecture.layers)
         terms = {f"layers.{layer}.{role}": lora for layer in layers for role, lora in self.terms.items()}
-        return Adapter(terms, self.unstacked(stacks))
+        return Adapter(
+            terms, {f"layers.{n}.{name}": stack[n] for n in layers for name, stack in stacks.items()}
+        )

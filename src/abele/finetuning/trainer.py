@@ -132,8 +132,9 @@ def _summed(model: Trainable, tokens: Tensor, shares: Tensor, stacks: Tensors, l
 
     def add_window(index: Tensor, given: Tensors) -> Tensors:
         passes = Passes(model, given, {name: given[name] for name in stacks}, low_memory)
-        loss, gradients = passes.gradients(entry(given["tokens"], index), entry(given["shares"], index))
-        return {f"sum.{name}": given[f"sum.{name}"] + t for name, t in {"loss": loss, **gradients}.items()}
+        before = {name: given[f"sum.{name}"] for name in stacks}
+        loss, after = passes.gradients(entry(given["tokens"], index), entry(given["shares"], index), before)
+        return {f"sum.{name}": t for name, t in {"loss": given["sum.loss"] + loss, **after}.items()}
 
     shapes = {"loss": (), **{name: stack.shape for name, stack in stacks.items()}}
     zeros = {f"sum.{name}": ops.init(shape, popxl.float32) for name, shape in shapes.items()}

@@ -32,14 +32,15 @@ Projector: TypeAlias = Callable[["StoredLayer", str, Tensor, Tensor | None], Ten
 
 def product(layer: "StoredLayer", role: str, x: Tensor, experts: Tensor | None) -> Tensor:
     """The usual projection: the matrix in its formats, the adapter's term, and the bias."""
+    return product_with(layer.matrices[role].layout.decode(layer.parts(role)), layer, role, x, experts)
+
+
+def product_with(
+    matrix: Tensor, layer: "StoredLayer", role: str, x: Tensor, experts: Tensor | None
+) -> Tensor:
+    """`product`, where the `matrix` has been decoded."""
     form, own = layer.matrices[role], layer.parts(role)
-    results = []
-    for matrix, column_order in form.layout.decode(own):
-        rows = x if column_order is None else ops.gather(x, column_order, axis=1)
-        results.append(
-            rows @ matrix.T if experts is None else routed_product(rows, matrix, experts, count=form.experts)
-        )
-    y = ops.concat(results, axis=1) if len(results) > 1 else results[0]
+    y = x @ matrix.T if experts is None else routed_product(x, matrix, experts, count=form.experts)
     if form.lora:
         y = y + form.lora(x, own["lora_a"], own["lora_b"])
     if form.split and form.split.axis:
@@ -70,7 +71,7 @@ class StoredLayer:
 
     def lookup(self, role: str, indices: Tensor) -> Tensor:
         form = self.matrices[role]
-        ((table, _),) = form.layout.decode(self.parts(role))
+        table = form.layout.decode(self.parts(role))
         if form.split is None:
             return ops.gather(table, indices, zero_OOR=True)
         first = self.tensors[REPLICA] * table.shape[0]

@@ -12,6 +12,7 @@ import numpy as np
 
 from abele._tensor_file import ArraySpec
 from abele.weights.formats import Format, Parts
+from abele.weights.formats.composite import join
 from popxl import Tensor
 
 T = TypeVar("T")
@@ -119,11 +120,11 @@ class Layout:
         """The matrix that `arrays` hold."""
         return [Band(s.format, s.rows, self.columns, parts, order) for s, parts, order in self._each(arrays)]
 
-    def decode(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor | None]]:
-        """Each segment as a float32 tensor that is never built, and its order of columns if it has one."""
-        return [
-            (s.format.decode(parts, (s.rows, self.columns)), order) for s, parts, order in self._each(tensors)
-        ]
+    def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The float32 matrix. Products read it from `tensors`, without building it."""
+        segments = list(self._each(tensors))
+        bands = [s.format.decode(parts, (s.rows, self.columns)) for s, parts, _ in segments]
+        return join(bands, [order for *_, order in segments])
 
     def _each(self, values: Mapping[str, T]) -> Iterator[tuple[Segment, tuple[T, ...], T | None]]:
         for index, segment in enumerate(self.segments):

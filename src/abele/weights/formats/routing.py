@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 
 import popxl
+from abele.weights.formats.composite import Chosen
 from abele.weights.formats.deferred import StoredMatrix
 from abele_kernels import routed_matmul
 from popxl import Tensor
@@ -42,6 +43,8 @@ def _infer(x: Tensor, matrix: Tensor, experts: Tensor, count: int, transposed: b
 
 
 def _lower(x: Value, matrix: Value, experts: Value, count: int, transposed: bool) -> jax.Array:
+    if isinstance(matrix, Chosen) and not matrix.transposed:
+        return matrix.apply(lambda chosen: _lower(x, chosen, experts, count, transposed))
     if isinstance(matrix, StoredMatrix) and not matrix.transposed:
         facing = replace(matrix, transposed=transposed)
         return matrix.stored_as.routed_product(dense(x), facing, dense(experts), count)
