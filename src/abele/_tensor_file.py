@@ -17,7 +17,6 @@ import os
 import weakref
 import zlib
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -37,7 +36,6 @@ _LONGEST_HEADER = 10**8
 _METADATA = "__metadata__"
 _CHECKSUM = "abele_crc32"
 _CHECKED_AT_ONCE = 2**18
-_CHECKING_THREADS = 4
 # One system call reads less than 2 GB.
 _READ_AT_ONCE = 2**30
 _DTYPES: dict[str, np.dtype] = {
@@ -105,8 +103,7 @@ class TensorFile:
             verified_once(os.fstat(self._file.fileno()), self._verify)
 
     def _verify(self) -> None:
-        with ThreadPoolExecutor(_CHECKING_THREADS) as threads:
-            found = _checksum(dict(zip(self.names, threads.map(self._crc, self.names), strict=True)))
+        found = _checksum({name: self._crc(name) for name in self.names})
         if found != self.metadata[_CHECKSUM]:
             raise AbeleError(
                 f"{self.path} is damaged: its tensors do not match its checksum. Copy or make it again. "

@@ -1,8 +1,9 @@
 """Settings for a small model of each family, which exercise what is particular to it."""
 
 import torch
+import transformers
 
-from tests.abele.small_models import GEMMA_CAPS
+from tests.abele.small_models import GEMMA_CAPS, make_tokenizer
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -71,7 +72,7 @@ FAMILIES = {
 GGUF_FAMILIES = {kind: settings for kind, settings in FAMILIES.items() if kind != "gptj"} | {
     "mistral": {"sliding_window": 100, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "qwen2": {},
-    "phi3": FAMILIES["phi3"] | {"sliding_window": None},
+    "phi3": FAMILIES["phi3"] | {"sliding_window": 100},
     "smollm3": {"num_hidden_layers": 4},
     "gpt2": {},
     "mixtral": {"num_local_experts": 4},
@@ -82,3 +83,14 @@ GGUF_FAMILIES = {kind: settings for kind, settings in FAMILIES.items() if kind !
         "norm_topk_prob": True,
     },
 }
+
+
+def with_vision_tower(text_model, folder):
+    """Save a Gemma 3 text model within one that also reads images, and return that."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text_model.config, vision_config=vision)
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text_model.model.state_dict())
+    whole.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return whole.eval()

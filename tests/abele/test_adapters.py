@@ -1,9 +1,12 @@
 """Adapters that PEFT wrote."""
 
+import contextlib
 import shutil
 import warnings
+from dataclasses import replace
 
 import numpy as np
+import peft
 import pytest
 import safetensors.numpy
 
@@ -13,6 +16,7 @@ from abele.adapters.peft_files import AdapterFolder, adapter_files
 from abele.checkpoints.opening import open_checkpoint
 from abele.loading import resolve
 from tests.abele.adapters import quantised_model, with_random_adapter
+from tests.abele.families import GEMMA_3, with_vision_tower
 from tests.abele.small_models import edit_json, logits_of, make_model, make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -157,3 +161,30 @@ def test_an_adapter_in_a_models_folder_is_never_ignored(adapter):
         abele.finetune(both / "text.txt", model=both, output=both / "out")
     with pytest.raises(abele.AbeleError, match="holds an adapter"):
         abele.quantize(both, both / "out")
+
+
+def test_a_merged_adapter_is_not_applied_again(tmp_path, made_for_a):
+    abele.export(tmp_path / "a", tmp_path / "merged", adapter=tmp_path / "adapter")
+    with pytest.raises(abele.AbeleError, match="merged is another model"):
+        abele.load(tmp_path / "merged", adapter=tmp_path / "adapter", quantize=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_same"), [("mirror/Small-1B-GGUF:Q4_0@abc", True), ("owner/small-1b-Instruct@abc", False)]
+)
+def test_a_base_that_is_not_here_is_known_by_its_name(adapter, name, is_same):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="owner/small-1b")
+    model = replace(open_checkpoint(str(adapter.parent / "model"), silent), name=name, original=name)
+    with contextlib.nullcontext() if is_same else pytest.raises(abele.AbeleError, match="another model"):
+        assert AdapterFolder(adapter).adapter_for(model).terms
+
+
+def test_gemma_3_with_its_vision_tower_has_pefts_names(tmp_path):
+    whole = with_vision_tower(make_model(tmp_path / "text", "gemma3_text", **GEMMA_3), tmp_path / "model")
+    reference = with_random_adapter(whole, target_modules=["q_proj", "down_proj"])
+    reference.save_pretrained(tmp_path / "adapter")
+    model = open_checkpoint(str(tmp_path / "model"), silent)
+    for name, content in adapter_files(model, AdapterFolder(tmp_path / "adapter").adapter_for(model)).items():
+        (tmp_path / name).write_bytes(content)
+    again = peft.PeftModel.from_pretrained(type(whole).from_pretrained(tmp_path / "model"), tmp_path)
+    np.testing.assert_allclose(logits_of(again, TOKENS), logits_of(reference, TOKENS), atol=1e-4)

@@ -120,6 +120,10 @@ class Architecture(abc.ABC):
         # A model that was saved without its head lacks the first part of each name.
         return name, name.partition(".")[2]
 
+    def module_names(self, piece: Piece) -> Sequence[str]:
+        """The name that transformers gives to the module that holds a piece, and any that it once gave."""
+        return (piece.module,)
+
     def is_redundant(self, name: str) -> bool:
         return name.endswith(_IMPLIED)
 

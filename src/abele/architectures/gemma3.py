@@ -8,6 +8,7 @@ from abele.architectures.gemma2 import Gemma2
 from abele.architectures.qwen3 import HeadNorms
 from abele.architectures.rope import Rope, rope_from
 from abele.config import Config
+from abele.weights.spec import Piece
 
 
 class Gemma3(HeadNorms, Gemma2):
@@ -50,6 +51,10 @@ class Gemma3WithVision(Gemma3):
 
     def spellings(self, name: str) -> Sequence[str]:
         return f"language_model.{name}", f"model.language_model.{name.removeprefix('model.')}", name
+
+    def module_names(self, piece: Piece) -> Sequence[str]:
+        older, newer, text_only = self.spellings(piece.module)
+        return newer, older, text_only
 
     def is_redundant(self, name: str) -> bool:
         return name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))

@@ -39,21 +39,38 @@ def download(name: str, revision: str | None = None, bits: int = 0) -> tuple[Pat
     """The folder or the GGUF file of the model of this name, and its commit."""
     repository, wanted = split_file(name)
     with _explaining(name, revision):
+        refusal = None
         if wanted is None:
-            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+            try:
                 folder = _download_folder(repository, revision, bits)
                 if any(folder.glob("*.safetensors")):
                     # The hub's client names a folder after its commit.
                     return folder, folder.name
-        files = list_repo_files(repository, revision=revision)
+            except errors.RemoteEntryNotFoundError:
+                pass
+            except AbeleError as error:
+                # A repository of GGUF files may have a stub of a configuration.
+                refusal = error
+        try:
+            files = list_repo_files(repository, revision=revision)
+        except Exception as error:
+            raise refusal or error from None
         if not any(file.lower().endswith(".gguf") for file in files):
-            raise AbeleError(
+            raise refusal or AbeleError(
                 f"The hub has neither {CONFIG} with safetensors weights nor a GGUF file for {name}. Pickled "
                 "weights, such as pytorch_model.bin, can run code and are never opened."
             )
         parts = chosen_parts(files, wanted, repository)
         folder = Path(snapshot_download(repository, revision=revision, allow_patterns=parts))
         return folder / parts[0], folder.name
+
+
+def already_downloaded(name: str, revision: str | None) -> Path | None:
+    """The folder that the hub's client has for a model, found without the network."""
+    with contextlib.suppress(errors.HFValidationError):
+        if isinstance(config := try_to_load_from_cache(name, CONFIG, revision=revision), str):
+            return Path(config).parent
+    return None
 
 
 def _download_folder(name: str, revision: str | None, bits: int) -> Path:

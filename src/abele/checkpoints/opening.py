@@ -5,7 +5,7 @@ from pathlib import Path
 
 from abele._progress import Progress
 from abele.checkpoints import cache
-from abele.checkpoints.checkpoint import CONFIG, Checkpoint
+from abele.checkpoints.checkpoint import Checkpoint
 from abele.checkpoints.folder import open_folder
 from abele.checkpoints.names import local_path, split_revision
 from abele.errors import AbeleError
@@ -20,7 +20,7 @@ def open_checkpoint(name: str, progress: Progress, bits: int = 0) -> Checkpoint:
         repository, revision = split_revision(name)
         path, commit = _download(repository, revision, progress, bits)
         name = f"{repository}@{commit}"
-    if path.is_dir() and ((path / CONFIG).exists() or not any(path.glob("*.gguf"))):
+    if path.is_dir() and (any(path.glob("*.safetensors")) or not any(path.glob("*.gguf"))):
         return open_folder(path, name, bits)
     # Only a GGUF file needs the package of that name.
     from abele.checkpoints.gguf.choosing import chosen_parts

@@ -15,7 +15,7 @@ from abele.checkpoints.gguf.settings import RENAMED, ROPE_TENSORS, config_from
 from abele.config import Config
 from abele.errors import AbeleError
 
-_WITH_A_WINDOW = ("gemma2", "gemma3", "phi3")
+_WITH_A_WINDOW = ("gemma2", "gemma3")
 # The families in which llama.cpp reads each of `ROPE_TENSORS`.
 _WITH_FACTORS = {"llama3": ("llama", "granite", "granitemoe"), "longrope": ("llama", "granite", "phi3")}
 _PARTICULAR = {

@@ -40,6 +40,10 @@ def vocabulary_metadata(model: Checkpoint) -> dict[str, Any]:
     own: dict[str, Any] = {"tokens": tokens, "token_type": [int(type_of(n)) for n in range(count)]}
     if is_sentencepiece:
         ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
+        # llama.cpp matches and prints these as they are.
+        own["tokens"] = [
+            t.replace("▁", " ") if type_of(n) == TokenType.USER_DEFINED else t for n, t in enumerate(tokens)
+        ]
         own["scores"] = [-float(ranks.get(token, len(merges))) for token in tokens]
         own |= {
             "model": "llama",

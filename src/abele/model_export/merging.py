@@ -1,7 +1,9 @@
 """A model's matrices as they are to be written: as stored, or with an adapter merged in."""
 
+import functools
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
 
 from abele.adapters.lora import Adapter
@@ -16,16 +18,20 @@ class Merged:
     model: Checkpoint
     adapter: Adapter | None
 
-    @property
+    @functools.cached_property
     def exact_dtype(self) -> str:
-        """The narrowest type that is sure to hold every weight."""
-        settings = self.model.architecture.config.values
-        stated = settings.get("dtype") or settings.get("torch_dtype")
-        is_as_stated = not (self.adapter or self.model.weights.is_quantised) and stated in (
-            "float16",
-            "bfloat16",
-        )
-        return str(stated) if is_as_stated else "float32"
+        """The narrowest type that holds every weight."""
+        fitting = [] if self.adapter or self.model.weights.is_quantised else ["bfloat16", "float16"]
+        source = self.model.weights
+        for spec in self.model.architecture.weights.values():
+            for block in (
+                () if not fitting else source.blocks(spec) if spec.is_matrix else [source.vector(spec)]
+            ):
+                with np.errstate(over="ignore"):
+                    fitting = [
+                        name for name in fitting if np.array_equal(block.astype(jnp.dtype(name)), block)
+                    ]
+        return fitting[0] if fitting else "float32"
 
     def format_of(self, spec: WeightSpec, start: int, stop: int) -> Format:
         """The format that these rows have: float32 unless they are stored, as they are, in one segment."""

@@ -12,7 +12,7 @@ from abele._progress import silent
 from abele.architectures.registry import ARCHITECTURES
 from abele.checkpoints.opening import open_checkpoint
 from tests.abele.adapters import quantised_model, with_quantised_weights
-from tests.abele.families import FAMILIES, GEMMA_3
+from tests.abele.families import FAMILIES, GEMMA_3, with_vision_tower
 from tests.abele.small_models import (
     GEMMA_CAPS,
     SIZE,
@@ -20,7 +20,6 @@ from tests.abele.small_models import (
     edit_json,
     logits_of,
     make_model,
-    make_tokenizer,
 )
 
 # Between them, these have each thing that attention through the KV cache does.
@@ -80,14 +79,8 @@ def test_long_rope_within_the_original_context(tmp_path):
 
 
 def test_gemma_3_with_its_vision_tower_and_older_settings(tmp_path):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     reference = make_model(tmp_path / "text", "gemma3_text", **GEMMA_3)
-    whole = transformers.Gemma3ForConditionalGeneration(
-        transformers.Gemma3Config(text_config=reference.config, vision_config=vision)
-    )
-    whole.model.language_model.load_state_dict(reference.model.state_dict())
-    whole.save_pretrained(tmp_path)
-    make_tokenizer().save_pretrained(tmp_path)
+    with_vision_tower(reference, tmp_path)
     older = {
         "rope_theta": 900,
         "rope_local_base_freq": 50,

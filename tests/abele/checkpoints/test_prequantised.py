@@ -209,12 +209,13 @@ def test_with_compressed_tensors(tmp_path, scheme):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("bits", [3, 4, 5, 8])
-def test_with_mlx(tmp_path, bits):
+@pytest.mark.parametrize(("kind", "bits"), [("llama", 3), ("llama", 4), ("mixtral", 5), ("granitemoe", 8)])
+def test_with_mlx(tmp_path, kind, bits):
     import mlx.core
     import mlx_lm
 
-    make_model(tmp_path / "float", tie_word_embeddings=bits == 4)
+    make_model(tmp_path / "float", kind, tie_word_embeddings=bits == 4)
+    edit_json(tmp_path / "float" / "config.json", rope_theta=1e6 if kind == "mixtral" else 1e4)
     mlx_lm.convert(str(tmp_path / "float"), str(tmp_path / "mlx"), quantize=True, q_bits=bits)
     expected = mlx_lm.load(str(tmp_path / "mlx"))[0](mlx.core.array([TOKENS]))[0]
     np.testing.assert_allclose(abele.load(tmp_path / "mlx").logits(TOKENS), expected, atol=2e-4)

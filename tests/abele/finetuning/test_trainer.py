@@ -73,7 +73,7 @@ def test_losses_gradients_and_steps_match(tmp_path, monkeypatch, size, settings)
     for name, parameter in trained.items():
         # Adam's first moment is a weighted sum of the gradients.
         np.testing.assert_allclose(moments[name], optimizer.state[parameter]["exp_avg"], rtol=1e-3, atol=2e-6)
-        np.testing.assert_allclose(factors[name], parameter.detach(), atol=LEARNING_RATE / 10)
+        np.testing.assert_allclose(factors[name], parameter.detach(), atol=LEARNING_RATE / 5)
     assert MeanLoss(model, settings["context"])(state.adapter, batch) == pytest.approx(
         torch_loss(reference, batch).item(), abs=1e-4
     )

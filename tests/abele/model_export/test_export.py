@@ -19,7 +19,7 @@ from abele.weights.matrix import Band
 from tests.abele.adapters import save_in, with_quantised_weights, with_random_adapter
 from tests.abele.families import FAMILIES, GGUF_FAMILIES
 from tests.abele.gguf_files import WIDE, write_llama
-from tests.abele.small_models import TOKENS, logits_of, make_model
+from tests.abele.small_models import TOKENS, edit_json, logits_of, make_model
 
 TABLE = Packed(4, 64, table=(-32, -25, -20, -16, -12, -9, -6, -3, 0, 3, 6, 10, 14, 19, 24, 31), scale_bits=8)
 
@@ -143,3 +143,10 @@ def test_the_command_replaces_nothing(folder, tmp_path, monkeypatch, capsys):
         main()
     with pytest.raises(abele.AbeleError, match="already holds something"):
         abele.export(folder, folder)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_floats_keep_their_type_whatever_the_configuration_says(tmp_path, dtype):
+    make_model(tmp_path / "model", dtype=getattr(torch, dtype))
+    edit_json(tmp_path / "model" / "config.json", dtype="bfloat16")
+    assert [*abele.export(tmp_path / "model", tmp_path / "out").types] == [dtype]

@@ -43,7 +43,9 @@ _OTHERS = {
         "rope.scale_linear",
     ),
     *("rope.scaling.factor", "rope.scaling.original_context_length", "rope.scaling.attn_factor"),
-    *("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"),
+    *("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate"),
+    # llama.cpp writes the first of these and never reads it.
+    *("rope.scaling.yarn_attn_factor", "attention.rope_pattern"),
 }
 _ONLY_FOR = {
     "granite": ("attention.scale", "embedding_scale", "residual_scale", "logit_scale"),
@@ -75,6 +77,8 @@ def config_from(
     own.refuse(*sorted(own.values.keys() - RENAMED.keys() - _OTHERS))
     own.refuse(*(key for family, keys in _ONLY_FOR.items() if not name.startswith(family) for key in keys))
     own.one_of("attention.causal", True)
+    # Such a file holds rotated weights.
+    Config(metadata, source).refuse(*(key for key in metadata if key.startswith("prism.")))
     if "token_embd.weight" not in shapes:
         raise AbeleError(f"{source} lacks the tensor token_embd.weight.")
     width, heads = own.get("embedding_length", int), own.get("attention.head_count", int)
@@ -120,6 +124,7 @@ def _rope(own: Config, factors: Mapping[str, list[float]], head_width: int) -> d
         }
     own.one_of("rope.scaling.attn_factor", 1.0)
     if kind == "yarn":
+        rope["truncate"] = own.get("rope.scaling.yarn_truncate", bool, True)
         betas = {key: own.values.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow")}
         return rope | {
             "rope_type": "yarn",
@@ -133,6 +138,16 @@ def _rope(own: Config, factors: Mapping[str, list[float]], head_width: int) -> d
 def _particular(name: str, own: Config, config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that only some families have, and those that llama.cpp takes for granted."""
     window, rope = own.values.get("attention.sliding_window") or None, config["rope_parameters"]
+    if name == "smollm3" and "attention.rope_pattern" in own:
+        return {
+            "no_rope_layers": [
+                int(bool(x)) for x in own.entries("attention.rope_pattern", config["num_hidden_layers"])
+            ]
+        }
+    own.refuse("attention.rope_pattern")
+    if name.startswith("granite"):
+        # In this family, false turns RoPE off.
+        own.one_of("rope.scaling.finetuned", True)
     if name != "gemma3":
         own.refuse("attention.sliding_window_pattern")
     if name.startswith("gemma"):

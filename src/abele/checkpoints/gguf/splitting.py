@@ -29,6 +29,13 @@ PATTERNS: dict[str, Sequence[str]] = {
     **dict.fromkeys(("qwen2", "stablelm2", "deepseek-r1-qwen"), _by_letters(r"\p{N}")),
     **dict.fromkeys(("bloom", "poro-chat", "gpt3-finnish"), (r" ?[^(\s|.,!?…。，、।۔،)]+",)),
     "gpt-4o": _by_case(f"{_ENDINGS}?", r"\p{N}{1,3}"),
+    "deepseek-coder": (
+        r"[\r\n]",
+        r"\s?\p{L}+",
+        r"\s?\p{P}+",
+        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+        r"\p{N}",
+    ),
     "tekken": _by_case("", r"\p{N}"),
     "default": (r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"),
 }

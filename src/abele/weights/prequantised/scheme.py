@@ -14,11 +14,16 @@ _WORD_BITS = 32
 
 
 class Module(NamedTuple):
-    """A linear layer or a table, by the name that the files have for it."""
+    """A linear layer or a table, by the name that the files have for it.
+
+    If its tensors hold those of several `experts`, it is number `expert` on their first axis.
+    """
 
     name: str
     rows: int
     columns: int
+    experts: int = 0
+    expert: int = 0
 
 
 class Plan(NamedTuple):
@@ -53,7 +58,10 @@ class Scheme(abc.ABC):
         name = f"{module.name}.{part}"
         if name not in self.tensors.files:
             raise AbeleError(f"The weights in {self.tensors.path} lack the tensor {name}.")
-        found = self.tensors.files[name].spec(name)
+        found, wanted = (
+            self.tensors.files[name].spec(name),
+            (module.experts, *wanted) if module.experts else wanted,
+        )
         fits = len(found.shape) == len(wanted) and all(
             w in (None, f) for w, f in zip(wanted, found.shape, strict=True)
         )
@@ -68,7 +76,10 @@ class Scheme(abc.ABC):
 
     def read(self, module: Module, part: str) -> np.ndarray:
         name = f"{module.name}.{part}"
-        return self.tensors.files[name].read(name)
+        file = self.tensors.files[name]
+        return (
+            file.read(name, slice(module.expert, module.expert + 1))[0] if module.experts else file.read(name)
+        )
 
     def packed(
         self,

@@ -13,7 +13,7 @@ from abele.weights.matrix import Band, Layout, Segment, joined
 from abele.weights.prequantised.awq import Awq
 from abele.weights.prequantised.compressed_tensors import CompressedTensors
 from abele.weights.prequantised.gptq import Gptq
-from abele.weights.prequantised.mlx import Mlx
+from abele.weights.prequantised.mlx import Mlx, stacked_experts
 from abele.weights.prequantised.scheme import Module, Plan, Scheme
 from abele.weights.safetensors import TensorFolder, located, require_used
 from abele.weights.source import WeightSource
@@ -76,6 +76,8 @@ class PrequantisedWeights(WeightSource):
                 else None
             )
 
+        if spec.kind is Kind.EXPERTS and (modules := stacked_experts(spec, self._tensors)):
+            return [(module, self._scheme.plan(module)) for module in modules]
         forms = (spec.pieces, *spec.alternatives)
         pieces = next(
             (f for f in forms if mark_of(f[0]) or self._tensors.find(self._model, f[0].name)), spec.pieces
