@@ -75,7 +75,9 @@ class Scope:
     def store_entry(self, slot: Slot, index: jax.Array, value: jax.Array) -> None:
         """Overwrite one entry along the first axis of a slot. An index out of range is clamped."""
         if self.active is not None:
-            value = jnp.where(self.active, value, self.load_entry(slot, index))
+            # With its axis kept, XLA makes the choice inside the write, with no temporary.
+            old = lax.dynamic_index_in_dim(self.state[slot], index, allow_negative_indices=False)
+            value = jnp.where(self.active, value[None], beside(old, index))
         self.state[slot] = lax.dynamic_update_index_in_dim(
             self.state[slot], beside(value, self.state[slot]), index, 0, allow_negative_indices=False
         )

@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,8 @@ def _multiply_arrays(lhs: Value, rhs: Value) -> jax.Array:
     if not all(x.dtype == jnp.float32 or x.dtype in HALVES for x in (left, right)):
         return jnp.matmul(widened(dense(lhs)), widened(dense(rhs)), precision=lax.Precision.HIGHEST)
     if left.dtype == right.dtype and left.dtype in HALVES:
-        return lax.platform_dependent(lhs, rhs, cpu=_multiply_widened, default=_multiply_halves)
+        # A new function each time, or JAX would reuse a trace that was made for another kernel.
+        return lax.platform_dependent(lhs, rhs, cpu=partial(_multiply_widened), default=_multiply_halves)
     return _multiply_widened(lhs, rhs)
 
 

@@ -144,7 +144,8 @@ def test_branches_windows_random_numbers_and_float16_in_onnx(tmp_path):
         chosen = [ops.conditional(ops.equal(at, at * n), *branches, [x], [x])[0] for n in (0, 1)]
         window = ops.dynamic_slice(x, at, [1], [3], False)
         noisy = ops.dropout(ops.dynamic_update(x, at + 1, window, [1], [3], False), seed, 0.5)
-        return *chosen, noisy, (x + 2048) - 2048, *ops.topk(x, 2, 1, True, True)
+        wide = popxl.constant(RNG.normal(size=(64, 64)) / 8, popxl.float16)
+        return *chosen, noisy, wide @ wide, (x + 2048) - 2048, *ops.topk(x, 2, 1, True, True)
 
     x = RNG.normal(size=(3, 5)).astype("float16")
     assert_onnx_agrees(tmp_path, build, x, np.array(3, np.int32), np.uint32([7, 2**32 - 1]), tolerance=2e-3)
