@@ -63,7 +63,7 @@ class Model:
         return self._variant(adapter).checkpoint.tokenizer
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self,
         prompt: Prompt,
         *,
@@ -100,8 +100,9 @@ class Model:
             raise AbeleError("on_text takes the reply to one prompt. For several, call stream for each.")
         streams = self._streams(prompt if is_list else [prompt], adapter, settings)
         try:
-            for text in streams[0] if on_text else ():
-                on_text(text)
+            if on_text:
+                for text in streams[0]:
+                    on_text(text)
             replies = [stream.result() for stream in streams]
         finally:
             for stream in streams:

@@ -56,7 +56,7 @@ def _attend(
     **options: Any,
 ) -> list[Any]:
     cache, places, (layer, heads) = PagedCache(*operands[:3]), Places(*operands[3:6]), operands[6:]
-    angles = np.zeros((2, len(heads), 0), np.float32) if cos is None else (cos, sin)
+    angles: Any = np.zeros((2, len(heads), 0), np.float32) if cos is None else (cos, sin)
     queries, cache = store_in_pages(
         heads, angles[0], angles[1], cache, places, layer, interleaved=interleaved
     )

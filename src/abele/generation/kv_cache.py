@@ -68,7 +68,7 @@ class KVCache:
         self.pages = Pages(self.pages.count, self._most_idle, self._copy)
 
     def _copy(self, source: int, target: int) -> None:
-        self._copier(np.int32([source, target]))
+        self._copier(np.array([source, target], np.int32))
 
     @functools.cached_property
     def _copier(self) -> Callable[[np.ndarray], object]:

@@ -14,8 +14,10 @@ from abele.generation.sampler import Sampler
 
 # How many tokens must have repeated before a guess: after one that paid, at first, and at most.
 _SHORTEST_MATCH, _FIRST_MATCH, _LONGEST_MATCH = 3, 12, 32
-# What a guess adds to the time of the step that checks it.
-_ROW_COST = 0.15
+# In plain steps: what any guessing adds to the step that checks it, and what each guess adds.
+_CHECK_COST, _ROW_COST = 0.4, 0.15
+# How many steps a draft model may lose before it rests.
+_MOST_CREDIT = 5.0
 _LONGEST_REST = 256
 
 
@@ -40,7 +42,7 @@ class NgramGuesser:
         return [tokens[source + i % (len(tokens) - source)] for i in range(min(most, matched))]
 
     def judge(self, guessed: int, right: int) -> None:
-        if right > 2 * _ROW_COST * guessed:
+        if right > _CHECK_COST + _ROW_COST * guessed:
             self._needed, self._paid_at = _SHORTEST_MATCH, len(self._text) + right
         else:
             self._needed = min(2 * self._needed, _LONGEST_MATCH)
@@ -58,8 +60,8 @@ class DraftGuesser:
         self._cost = _ROW_COST + engine.network.weight_bytes / target.network.weight_bytes
         self._slot: Slot | None = None
         self._written: list[int] = []
-        self._count, self._credit = 4, 8.0
-        self._length, self._rest, self._wakes_at = 0, 8, 0
+        self._count, self._credit = 3, _MOST_CREDIT
+        self._length, self._rest, self._wakes_at = 0, 16, 0
 
     def guess(self, sampler: Sampler, most: int) -> list[int]:
         tokens, engine = sampler.tokens, self._engine
@@ -81,9 +83,9 @@ class DraftGuesser:
         if self._slot:
             self._engine.cache.pages.append(self._slot, self._written[:right])
         self._count = self._count + 2 if right == self._count else max(2, (self._count + right + 1) // 2)
-        self._credit = min(self._credit + right - min(self._cost, 0.9) * guessed, 8)
+        self._credit = min(self._credit + right - _CHECK_COST - self._cost * guessed, _MOST_CREDIT)
         if self._credit < 0:
-            self._credit, self._wakes_at = 2, self._length + self._rest
+            self._credit, self._wakes_at = 1, self._length + self._rest
             self._rest = min(2 * self._rest, _LONGEST_REST)
 
     def patience(self, length: int) -> int:
