@@ -6,6 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 import abele
+from abele.generation import speculation
 from abele.generation.speculation import NgramGuesser
 from tests.abele.generation.replies import Submitted
 from tests.abele.small_models import logits_of, make_model
@@ -39,13 +40,17 @@ def test_ngram_guesses_leave_a_seed_s_reply_as_it_is(model, more):
 @pytest.mark.parametrize(
     "more", [{"temperature": 0}, {"seed": 1, "top_k": 20, "repetition_penalty": 1.2}], ids=str
 )
-def test_a_draft_model_leaves_a_reply_as_it_is(model, drafted, more):
+def test_a_draft_model_leaves_a_reply_as_it_is_and_rests_if_it_does_not_pay(
+    model, drafted, more, monkeypatch
+):
+    assert drafted.generate("Hi", max_tokens=100, ignore_eos=True, **more).speculated_tokens < 15
+    monkeypatch.setattr(speculation, "_MOST_CREDIT", 1e9)
     prompts, settings = ["Hi", "A longer one. " * 9], {"max_tokens": 150, "ignore_eos": True, **more}
     for reply, right in zip(
         drafted.generate(prompts, **settings), model.generate(prompts, **settings), strict=True
     ):
         assert reply.token_ids == right.token_ids
-        assert reply.speculated_tokens > 10
+        assert reply.speculated_tokens > 30
 
 
 def test_guessed_tokens_have_the_model_s_distribution(drafted, small):
