@@ -23,14 +23,14 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", 
 
 def write_model(
     path: Path,
-    traced: ClosedJaxpr,
+    traced: Any,
     argument_names: Sequence[str],
     result_names: Sequence[str],
     weights: Mapping[str, np.ndarray],
     inputs: Sequence[str],
     is_large: bool,
 ) -> None:
-    """Save `traced`. Each argument is one of `weights`, one of `inputs`, or both, and so has a default."""
+    """Save a jaxpr. Each argument is one of `weights`, one of `inputs`, or both, and so has a default."""
     model = helper.make_model(
         helper.make_graph([], path.stem, [], []),
         producer_name="abele",
@@ -44,7 +44,6 @@ def write_model(
         types: dict[str, Any] = dict(zip(argument_names, traced.in_avals, strict=True))
         model.graph.input.extend(described(name, types[name].shape, types[name].dtype) for name in inputs)
         results = _convert(b, traced, [b.widened(name, aval.dtype) for name, aval in types.items()])
-    aval: Any
     for name, result, aval in zip(result_names, results, traced.out_avals, strict=True):
         b.nodes.append(helper.make_node("Identity", [b.cast(result, aval.dtype)], [name]))
         model.graph.output.append(described(name, aval.shape, aval.dtype))
