@@ -23,10 +23,10 @@ OURS: dict[str, dict | None] = {
     "Abele, first start": None,
     "Abele, no text": {},
     "Abele, calibrated": {"calibration": True},
-    "Abele, 3.5 bits": {"bits": 3.5},
-    "Abele, 4.5 bits": {"bits": 4.5},
-    "Abele, 6 bits": {"bits": 6},
-    "Abele, GGUF's types": {"format": "gguf"},
+    "Abele, 3.5 bits": {"bits": 3.5, "windows": 8},
+    "Abele, 4.5 bits": {"bits": 4.5, "windows": 8},
+    "Abele, 6 bits": {"bits": 6, "windows": 8},
+    "Abele, GGUF's types": {"format": "gguf", "windows": 8},
 }
 THEIRS = [f"{kind}{suffix}" for suffix in ("", ", imatrix") for kind in ("Q4_0", "IQ4_NL", "Q4_K_M")]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-import scipy.linalg
+import scipy  # Its parts load when they are first used, and `linalg` takes longer than opening a model.
 
 # Times the root of columns over tokens, which is how the noise of an estimated covariance grows. It is
 # far more than GPTQ's usual 1%, which fits the calibration text at the expense of every other.
