@@ -58,8 +58,9 @@ def _convert(b: Builder, traced: Any, arguments: Sequence[str]) -> list[str]:
     names = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*stored, *arguments], strict=True))
 
     def read(atom: Any) -> Array:
+        aval = atom.aval
         return Array.like(
-            b.constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else names[atom], atom.aval
+            b.constant(atom.val, aval.dtype) if isinstance(atom, Literal) else names[atom], aval
         )
 
     for equation in _live_equations(jaxpr):
