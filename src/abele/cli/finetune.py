@@ -29,6 +29,7 @@ def finetune(
     seed: Annotated[int, Option(help="Decides the first values and the order of the data.")] = 0,
     save_every: Annotated[int, Option(help="Steps between saves.")] = 10,
     low_memory: Annotated[bool, Option("--low-memory", help="Recompute more, which is slower.")] = False,
+    int8_activations: _common.Int8Activations = True,
     as_json: _common.Json = False,
 ) -> None:
     """Train a low-rank adapter on DATA, over the model's frozen 4-bit weights.
@@ -59,6 +60,7 @@ def finetune(
             seed=seed,
             save_every=save_every,
             low_memory=low_memory,
+            int8_activations=int8_activations,
             on_step=show if is_first() else None,
             progress=progress,
         )

@@ -68,6 +68,7 @@ class Trainer:
         learning_rate: float,
         replicas: int = 1,
         low_memory: bool = False,
+        int8_activations: bool = False,
     ) -> None:
         self._steps, self._replicas = state.step, replicas
         ir = shared_ir(replicas)
@@ -84,7 +85,7 @@ class Trainer:
             _update(variables, means, state.step, learning_rate)
         self._variables = variables.to_dict()
         self._own_replicas = own_replicas(ir)
-        self._session = attached_session(ir, model.network.int8_activations)
+        self._session = attached_session(ir, int8_activations)
 
     def step(self, batch: Windows) -> float:
         """Take a step. Returns the mean loss of the batch's counted tokens before that."""
@@ -117,7 +118,7 @@ class MeanLoss:
             return [passes.loss(tokens, shares)]
 
         window = np.zeros(context, np.int32), np.zeros(context, np.float32)
-        self._loss = Function(build, [*window, *zeros.values()], model.network.int8_activations)
+        self._loss = Function(build, [*window, *zeros.values()])
 
     def __call__(self, stacks: Arrays, windows: Windows) -> float:
         adapter = [stacks[name] for name in self._names]

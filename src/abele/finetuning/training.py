@@ -75,6 +75,7 @@ def finetune(
     seed: int = 0,
     save_every: int = 10,
     low_memory: bool = False,
+    int8_activations: bool = False,
     on_step: Callable[[int, int, float], object] | None = None,
     progress: Progress = silent,
 ) -> FinetuningReport:
@@ -94,6 +95,7 @@ def finetune(
         seed: Decides the adapter's first values and the order of the data.
         save_every: The most steps that an interruption can lose.
         low_memory: Recompute all of each layer in the backward pass, which is slower.
+        int8_activations: In the steps, round what meets the frozen weights to 8 bits, which is faster.
         on_step: Called after each step with its number, the number of the last, and its loss.
         progress: As for `abele.load`.
 
@@ -171,6 +173,7 @@ def finetune(
                 learning_rate=learning_rate,
                 replicas=replicas,
                 low_memory=low_memory,
+                int8_activations=int8_activations,
             )
             for step in range(resumed_from + 1, steps + 1):
                 progress("Training", (step - 1) / steps)
