@@ -18,7 +18,7 @@ def _tokens(context: int) -> np.ndarray:
     return np.random.default_rng(0).integers(100, 40_000, (1, context), np.int32)
 
 
-def abele_step(context: int) -> Callable[[], object]:
+def abele_step(context: int, int8_activations: bool) -> Callable[[], object]:
     from abele._progress import silent
     from abele.finetuning.data import Windows
     from abele.finetuning.trainable import Trainable
@@ -29,7 +29,12 @@ def abele_step(context: int) -> Callable[[], object]:
     base = open_quantised(MODEL, silent)
     model = Trainable.of(Network(base.architecture, base.weights), RANK, ALPHA)
     trainer = Trainer(
-        model, State.initial(model, 0), context=context, batch_size=1, learning_rate=LEARNING_RATE
+        model,
+        State.initial(model, 0),
+        context=context,
+        batch_size=1,
+        learning_rate=LEARNING_RATE,
+        int8_activations=int8_activations,
     )
     batch = Windows(_tokens(context), np.ones((1, context), bool))
     return lambda: trainer.step(batch)
@@ -63,11 +68,12 @@ def compare(context: int, rounds: int) -> None:
     from benchmarks.measure import Result, in_turns, peak_bytes, report, timer
 
     def results() -> Iterator[Result]:
-        seconds = in_turns({side: timer(side(context)) for side in (abele_step, peft_step)}, rounds)
-        ours, theirs = seconds.values()
-        yield Result(
-            f"A step of {context} tokens", f"{ours:.2f} s", f"PEFT, {theirs:.2f} s", theirs / ours, 1
-        )
+        steps = abele_step(context, True), abele_step(context, False), peft_step(context)
+        ours, exact, theirs = in_turns(dict(enumerate(map(timer, steps))), rounds).values()
+        del steps
+        peer = f"PEFT, {theirs:.2f} s"
+        yield Result(f"A step of {context} tokens", f"{ours:.2f} s", peer, theirs / ours, 2)
+        yield Result("The same with float32 activations", f"{exact:.2f} s", peer, theirs / exact, 1)
 
         with tempfile.TemporaryDirectory() as folder:
             text, output = Path(folder, "text.txt"), Path(folder, "adapter")

@@ -14,6 +14,6 @@ def integer(value: Any, name: str) -> int:
 
 
 def real(value: Any, name: str) -> float:
-    if not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+    if not hasattr(value, "__float__") or getattr(value, "shape", ()) != ():
         raise AbeleError(f"{name} must be a number, not {value!r}.")
     return float(value)

@@ -12,6 +12,7 @@ from abele._progress import silent
 from abele.checkpoints import hub
 from abele.checkpoints.opening import open_float
 from abele.loading import open_quantised
+from abele.network import programs
 from tests.abele.small_models import edit_json, make_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -38,7 +39,8 @@ def test_a_damaged_copy_in_the_cache_is_made_again(folder, cache):
     assert stages_of_loading(folder) == {"Quantising"}
 
 
-def test_a_second_start_compiles_nothing(folder, monkeypatch, capfd):
+def test_a_second_start_compiles_nothing(folder, cache, monkeypatch, capfd):
+    monkeypatch.setattr(programs, "cache_folder", lambda: cache)
     monkeypatch.setenv("POPART_LOG_LEVEL", "INFO")
     replies, logs = [], []
     for _ in range(2):

@@ -68,6 +68,6 @@ def _sketch_by_name(name: str) -> Sketch | None:
         from abele.checkpoints.hub import already_downloaded
 
         folder = already_downloaded(*split_revision(name))
-        return folder and Sketch.of(open_folder(folder, name))
+        return Sketch.of(open_folder(folder, name)) if folder else None
     except AbeleError:
         return None

@@ -42,7 +42,8 @@ class AdapterFolder:
 
     def adapter_for(self, model: Checkpoint) -> Adapter:
         """Its terms, if it was made for `model`. Zeros fill in for pieces with a lower rank, or none."""
-        architecture, terms, arrays, used = model.architecture, {}, {}, set()
+        architecture, terms, used = model.architecture, {}, set()
+        arrays: dict[str, np.ndarray] = {}
         for spec in (spec for spec in architecture.weights.values() if spec.kind is Kind.PROJECTION):
             modules = [self._module(architecture, piece) for piece in spec.pieces]
             found = [self._factors(spec, *pair) for pair in zip(spec.pieces, modules, strict=True)]
@@ -108,7 +109,8 @@ class AdapterFolder:
 
 def adapter_files(model: Checkpoint, adapter: Adapter) -> dict[str, bytes]:
     """The files of an adapter for `model`, whose terms all have one rank and scale."""
-    architecture, tensors = model.architecture, {}
+    architecture = model.architecture
+    tensors: dict[str, np.ndarray] = {}
     for name in adapter.terms:
         for piece, factors in zip(architecture.weights[name].pieces, adapter.factors(name), strict=True):
             tensors |= dict(zip(_tensor_names(architecture.module_names(piece)[0]), factors, strict=True))

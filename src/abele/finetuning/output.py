@@ -6,7 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -93,10 +93,8 @@ class Output:
                 raise AbeleError(f"{self._path} lacks the tensor {name}, as {array.dtype} {array.shape}.")
         self._file.verify()
         arrays = {name: self._file.read(name) for name in like.arrays()}
-        return Run(
-            state=State.from_arrays(len(self._record["losses"]), arrays),
-            **self._record | {"settings": settings},
-        )
+        run = Run(state=State.from_arrays(len(self._record["losses"]), arrays), **self._record)
+        return replace(run, settings=settings)
 
     def save(self, run: Run, files: Mapping[str, bytes]) -> None:
         """Write the state, which marks the folder as a run's, and then `files`. Each is replaced whole."""

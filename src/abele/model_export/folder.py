@@ -52,7 +52,10 @@ def write_folder(
         arrays[piece.name] = ArraySpec(piece.shape[:: -1 if spec.transposed else 1], dtype)
     for *_, piece in (rows for rows in plan if scheme and rows.is_linear):
         assert scheme
-        arrays |= {f"{piece.module}.{part}": x for part, x in scheme.arrays(*piece.shape, dtype).items()}  # type: ignore[call-arg]
+        arrays |= {
+            f"{piece.module}.{part}": x
+            for part, x in scheme.arrays(piece.rows, piece.shape[1], dtype).items()
+        }
 
     def blocks() -> Iterator[tuple[str, np.ndarray]]:
         for done, rows in enumerate(plan):

@@ -44,9 +44,11 @@ class Positions:
 
 
 def _angles(rope: Rope, indices: Tensor, lengths: Tensor) -> dict[str, Tensor]:
-    frequencies: Tensor = popxl.constant(np.float32(rope.frequencies))
+    frequencies: Tensor = popxl.constant(np.array(rope.frequencies, np.float32))
     if rope.switch:
         is_long = ops.greater(lengths.reshape((-1, 1)), popxl.constant(rope.switch))
-        frequencies = ops.where(is_long, popxl.constant(np.float32(rope.long_frequencies)), frequencies)
+        frequencies = ops.where(
+            is_long, popxl.constant(np.array(rope.long_frequencies, np.float32)), frequencies
+        )
     angles = ops.cast(indices, popxl.float32).reshape((-1, 1)) * frequencies
     return {"cos": ops.cos(angles) * rope.magnitude, "sin": ops.sin(angles) * rope.magnitude}

@@ -107,7 +107,7 @@ class Layout:
 
     def arrays(self) -> dict[str, ArraySpec]:
         """All the arrays that hold the matrix."""
-        arrays = {}
+        arrays: dict[str, ArraySpec] = {}
         for index, (stored_as, rows, is_permuted) in enumerate(self.segments):
             arrays |= {
                 _named(index, part): spec for part, spec in stored_as.parts(rows, self.columns).items()
@@ -137,7 +137,8 @@ class Layout:
 
 def arrays_in(bands: Sequence[Band]) -> dict[str, np.ndarray]:
     """The inverse of `Layout.bands`."""
-    layout, arrays = Layout.of(bands), {}
+    layout = Layout.of(bands)
+    arrays: dict[str, np.ndarray] = {}
     for index, band in enumerate(bands):
         arrays |= dict(zip(layout.part_names(index), band.parts, strict=True))
         if band.column_order is not None:

@@ -39,7 +39,8 @@ class TensorFolder:
             return False
         for start in range(0, shape[0], _COMPARED_ROWS):
             rows = slice(start, start + _COMPARED_ROWS)
-            if not np.array_equal(*(self.files[n].read(n, rows).astype(np.float32) for n in (first, second))):
+            ours, theirs = (self.files[n].read(n, rows).astype(np.float32) for n in (first, second))
+            if not np.array_equal(ours, theirs):
                 return False
         return True
 

@@ -47,7 +47,7 @@ def _crcs(files: Mapping[str, bytes]) -> dict[str, int]:
 
 def arrays_of(weights: Mapping[str, WeightSpec], layouts: Mapping[str, Layout]) -> dict[str, ArraySpec]:
     """The arrays that hold a model whose matrices have these `layouts`."""
-    arrays = {}
+    arrays: dict[str, ArraySpec] = {}
     for name, spec in weights.items():
         if spec.is_matrix:
             arrays |= {f"{name}.{part}": array for part, array in layouts[name].arrays().items()}

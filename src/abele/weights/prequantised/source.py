@@ -19,7 +19,12 @@ from abele.weights.safetensors import TensorFolder, located, require_used
 from abele.weights.source import WeightSource
 from abele.weights.spec import Described, Kind, Piece, WeightSpec
 
-SCHEMES = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "mlx": Mlx}
+SCHEMES: dict[str, type[Gptq | Awq | CompressedTensors | Mlx]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "mlx": Mlx,
+}
 _HALVES: dict[str, Format] = {"float16": Float16(), "bfloat16": BFloat16()}
 
 # A piece of a matrix: floats under the name that they are stored by, or a quantised module.
