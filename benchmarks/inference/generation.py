@@ -26,20 +26,20 @@ TARGETS = {
 _LONGEST_WARMED = 512
 
 
-def _prompt(model: abele.Model, length: int) -> str:
+def prompt_of(model: abele.Model, length: int) -> str:
     """With the chat template's, it has `length` tokens."""
     request = "Write a long story about a lighthouse keeper."
     used = len(model.tokenizer.encode_chat([{"role": "user", "content": request}]))
     return request + " word" * (length - used)
 
 
-def _abele(size: str, prompt: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "abele", "generate", "--model", MODELS[size], "--json"]
+def abele_reply(model: str, prompt: str) -> dict[str, float]:
+    command = [sys.executable, "-m", "abele", "generate", "--model", model, "--json"]
     command += ["--no-speculate", "--ignore-eos", "--max-tokens", str(STEPS)]
     return json.loads(subprocess.run(command, input=prompt.encode(), capture_output=True, check=True).stdout)
 
 
-def _llama_cpp(path: Path, work: str, length: int) -> float:
+def llama_cpp_speed(path: Path, work: str, length: int) -> float:
     """The better of its two kinds of attention."""
     sizes = f"-p 0 -n {STEPS} -d {length}" if work == DECODING else f"-p {length} -n 0"
     options = f"{sizes} -t {THREADS} -fa 0,1 -r 1 -o json {'--no-warmup' * (length > _LONGEST_WARMED)}"
@@ -53,15 +53,15 @@ def _compare(size: str, lengths: Iterable[int], path: Path, rounds: int) -> Iter
     yield Result(
         f"{size}, size", f"{weights / 1e6:.1f} MB", f"Q4_0: {peer / 1e6:.1f} MB", peer / weights, 1 / 1.05
     )
-    _abele(size, "This compiles its programs.")
+    abele_reply(MODELS[size], "This compiles its programs.")
 
     for length in lengths:
         works = [work for work in (DECODING, PROMPT) if (work, length) in TARGETS] or [DECODING, PROMPT]
         readings = defaultdict(list)
         for _ in range(rounds):
-            reply = _abele(size, _prompt(model, length))
+            reply = abele_reply(MODELS[size], prompt_of(model, length))
             for work in works:
-                readings[work].append((reply[work], _llama_cpp(path, work, length)))
+                readings[work].append((reply[work], llama_cpp_speed(path, work, length)))
         for work in works:
             ours, theirs = map(statistics.median, zip(*readings[work], strict=True))
             name = (
