@@ -8,7 +8,10 @@ INSTALLED_FROM := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # torch_npu is never installed here, because other libraries act differently when it is.
 WITH_NPU := PYTHONPATH=packages/torch_npu/src
 
-.PHONY: run test test-hub test-browser lint manual
+# Apart from VENV, whose PyTorch pins CUDA libraries of its own.
+GPU_VENV ?= .venv-gpu
+
+.PHONY: run test test-hub test-browser lint manual gpu-env gpu-check
 
 run: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -32,6 +35,14 @@ lint: $(VENV)/.dev
 
 manual: $(VENV)/.dev
 	$(BIN)/mkdocs build
+
+gpu-env:
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install -q -e '.[gpu-check]'
+
+# It does not depend on gpu-env, because it must not need the network.
+gpu-check:
+	tests/gpu/check $(GPU_VENV)/bin/python
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -22,6 +22,8 @@ from abele.model import Model
 from abele.network.network import Network
 from abele.quantization import default
 from abele.weights import saved
+from abele.weights.held_floats import HeldFloats, widest_format
+from popxl.extend import require_memory
 
 # Naming this branch asks the hub for its newest commit, which a bare name then stays at.
 _NEWEST = "main"
@@ -34,6 +36,7 @@ def load(
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     quantize: bool = True,
+    dtype: str | None = None,
     int8_activations: bool = False,
     replicas: int = 1,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -51,6 +54,8 @@ def load(
         revision: A branch, tag or commit of a model on the hub, as is "NAME@REVISION".
         adapter: A folder with a LoRA adapter in PEFT's format, such as `abele.finetune` writes.
         quantize: Run float weights in 4 bits. The result is cached, so that later loads only map it.
+        dtype: With `quantize=False`, the type that matrices are held in: "float32", "float16" or "bfloat16".
+            By default it is the one that they are stored in, but on a GPU float32 becomes bfloat16.
         int8_activations: Round the inputs of quantised layers to 8 bits, which is faster.
         replicas: How many parts generation cuts each layer into, over all devices and instances.
         adapters: The folders of adapters that a request can choose by name, in place of `adapter`.
@@ -64,11 +69,18 @@ def load(
         AbeleError: If the model cannot be found, read or run, or is too large for the memory.
     """
     check_replicas(replicas)
+    if dtype is not None and quantize:
+        raise AbeleError("dtype is the type of float weights, so it needs quantize=False (--no-quantize).")
+    widest = widest_format(dtype)
     name, folder = resolve(model, adapter, revision)
 
     def opened(name: str) -> Variant:
-        files = open_quantised(name, progress) if quantize else open_float(name, progress, bits=32)
-        return Variant(Network(files.architecture, files.weights, None, int8_activations, replicas), files)
+        files = open_quantised(name, progress) if quantize else open_float(name, progress, widest.bits)
+        weights = files.weights if quantize else HeldFloats(files.weights, widest, keeps_halves=dtype is None)
+        network = Network(files.architecture, weights, None, int8_activations, replicas)
+        if not quantize:
+            require_memory(network.weight_bytes, name)
+        return Variant(network, files)
 
     def with_adapter(folder: AdapterFolder) -> Variant:
         network = base.network.with_adapter(folder.adapter_for(base.checkpoint))

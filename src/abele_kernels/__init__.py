@@ -17,12 +17,12 @@ from abele_kernels._packing import (
     unpack_tiles,
 )
 from abele_kernels._pages import PagedCache, Places
+from abele_kernels._reporting import kernel_name
 from abele_kernels._rounding import round_group
 from abele_kernels._routing import routed_matmul
 from abele_kernels._sampling import NONE_ALLOWED, NOT_FINITE, SamplingOptions, sample_tokens
 from abele_kernels._selection import available_kernels, plain_jax
 from abele_kernels._store import store_in_cache, store_in_pages
-from abele_kernels.backends import kernel_name
 
 __all__ = [
     "NONE_ALLOWED",

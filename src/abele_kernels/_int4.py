@@ -1,14 +1,17 @@
 """Matrices of 4-bit codes with a scale and a bias for each group."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from abele_kernels import _native
-from abele_kernels._products import Array, check_rows, matmul_in_blocks
-from abele_kernels._selection import cpu_kernel, dispatch, uses_pallas
+from abele_kernels._int4_trial import Form, trusted_kernel
+from abele_kernels._products import Array, PlainProducts, check_rows, matmul_in_blocks
+from abele_kernels._selection import cpu_kernel, dispatch
+from abele_kernels.backends import current_backend, plain_products
 
 _CODES_PER_WORD = 4
 
@@ -57,7 +60,16 @@ def int4_matmul(
     shape = (columns, rows) if transposed else (rows, columns)
     check_rows("int4_matmul", x, shape, f"codes {codes.shape}, transposed={transposed}")
     options = {"transposed": bool(transposed), "int8_activations": bool(int8_activations)}
-    return _matmul(x, codes, scale, bias, **options, kernel=cpu_kernel())
+    form = Form(len(x), rows, words * _CODES_PER_WORD, np.dtype(scale.dtype), bool(transposed))
+    pallas = gpu_kernel(form) if x.size and codes.size else None
+    return _matmul(
+        x, codes, scale, bias, **options, kernel=cpu_kernel(), style=plain_products(), pallas=pallas
+    )
+
+
+def gpu_kernel(form: Form) -> Callable[..., jax.Array] | None:
+    """The Pallas kernel, if the default device can run it and it is right for calls of this form."""
+    return trusted_kernel(form, int4_decompress) if current_backend().offers_pallas() else None
 
 
 def _check_weights(codes: Array, scale: Array, bias: Array) -> None:
@@ -74,15 +86,20 @@ def _check_weights(codes: Array, scale: Array, bias: Array) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnames=("transposed", "int8_activations", "kernel"), inline=True)
-def _matmul(*operands: jax.Array, transposed: bool, int8_activations: bool, kernel: str) -> jax.Array:
-    plain = functools.partial(matmul_in_blocks, int4_decompress, transposed=transposed)
+@functools.partial(
+    jax.jit, static_argnames=("transposed", "int8_activations", "kernel", "style", "pallas"), inline=True
+)
+def _matmul(
+    *operands: jax.Array,
+    transposed: bool,
+    int8_activations: bool,
+    kernel: str,
+    style: PlainProducts,
+    pallas: Callable[..., jax.Array] | None,
+) -> jax.Array:
+    plain = functools.partial(
+        matmul_in_blocks, int4_decompress, transposed=transposed, style=style, may_round=int8_activations
+    )
+    on_gpu = pallas and functools.partial(pallas, transposed=transposed)
     options = {"transposed": transposed, "int8_activations": int8_activations}
-    pallas = None
-    if uses_pallas(kernel):
-        # Pallas is slow to import.
-        from abele_kernels import _int4_gpu
-
-        if _int4_gpu.can_multiply(*operands[:2]):
-            pallas = functools.partial(_int4_gpu.matmul, transposed=transposed)
-    return dispatch(operands, plain, _native.INT4_MATMUL, kernel, pallas, **options)
+    return dispatch(operands, plain, _native.INT4_MATMUL, kernel, on_gpu, **options)

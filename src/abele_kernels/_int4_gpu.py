@@ -1,7 +1,6 @@
 """The 4-bit product for NVIDIA GPUs: a Pallas kernel that decompresses a tile at a time, in registers."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,36 +9,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-_STORED_ROWS = 64
+from abele_kernels._int4_tiles import STORED_ROWS, Tiling, x_rows_for
+
 _MAX_STORED_COLUMNS = 128
-_MIN_DOT_SIZE = 16
-_MAX_X_ROWS = 64
 
 # A few for each multiprocessor of a large GPU. A product with fewer tiles also splits its sum.
 _WANTED_PROGRAMS = 1024
 _MIN_STEPS_PER_PROGRAM = 4
-
-
-@dataclass(frozen=True)
-class _Tiling:
-    """Sizes of a tile, which Triton needs to be powers of two. Its stored columns lie in one group."""
-
-    x_rows: int
-    stored_columns: int
-    transposed: bool
-
-    @property
-    def depth(self) -> int:
-        return self.stored_columns if self.transposed else _STORED_ROWS
-
-    @property
-    def width(self) -> int:
-        return _STORED_ROWS if self.transposed else self.stored_columns
-
-
-def can_multiply(x: jax.Array, codes: jax.Array) -> bool:
-    """Whether no axis is empty, and a group is a whole number of the smallest tiles."""
-    return x.size > 0 and codes.size > 0 and 4 * codes.shape[-1] % _MIN_DOT_SIZE == 0
 
 
 def matmul(
@@ -51,13 +27,13 @@ def matmul(
     transposed: bool,
     interpret: bool = False,
 ) -> jax.Array:
-    """`int4_matmul` for operands that `can_multiply` accepts."""
+    """`int4_matmul` for operands that are not empty, whose groups are whole tiles."""
     stored_rows, groups, words = codes.shape
     rows, depth = x.shape
     group_size = 4 * words
     width = stored_rows if transposed else groups * group_size
-    x_rows = 1 if rows == 1 else min(max(pl.next_power_of_2(rows), _MIN_DOT_SIZE), _MAX_X_ROWS)
-    tiling = _Tiling(x_rows, min(group_size & -group_size, _MAX_STORED_COLUMNS), transposed)
+    x_rows = x_rows_for(rows)
+    tiling = Tiling(x_rows, min(group_size & -group_size, _MAX_STORED_COLUMNS), transposed)
 
     tiles = pl.cdiv(width, tiling.width), pl.cdiv(rows, x_rows)
     all_steps = pl.cdiv(depth, tiling.depth)
@@ -80,7 +56,7 @@ def matmul(
 
 
 def _kernel(
-    x: Any, codes: Any, scale: Any, bias: Any, sums: Any, *, tiling: _Tiling, steps: int, precision: Any
+    x: Any, codes: Any, scale: Any, bias: Any, sums: Any, *, tiling: Tiling, steps: int, precision: Any
 ) -> None:
     """Writes one tile of one part of the sum."""
     column, row, part = pl.program_id(0) * tiling.width, pl.program_id(1) * tiling.x_rows, pl.program_id(2)
@@ -97,7 +73,7 @@ def _kernel(
         return total + lax.dot_general(left, weights, contracted, precision=precision)
 
     shape = tiling.x_rows, tiling.width
-    zeros = jnp.zeros((_STORED_ROWS, tiling.stored_columns) if tiling.x_rows == 1 else shape, jnp.float32)
+    zeros = jnp.zeros((STORED_ROWS, tiling.stored_columns) if tiling.x_rows == 1 else shape, jnp.float32)
     end = jnp.minimum((part + 1) * steps, pl.cdiv(x.shape[1], tiling.depth))
     total = lax.fori_loop(part * steps, end, add_step, zeros)
     if tiling.x_rows == 1:
@@ -111,12 +87,12 @@ def _decompress(
 ) -> jax.Array:
     """A tile of the stored matrix in float32, with zeros past its last row."""
     word = lax.div(column, jnp.int32(4))
-    words = _load(codes, (row, word), (_STORED_ROWS, columns // 4)).astype(jnp.int32)
+    words = _load(codes, (row, word), (STORED_ROWS, columns // 4)).astype(jnp.int32)
     shifts = 12 - 4 * jnp.arange(4, dtype=jnp.int32)
-    nibbles = ((words[:, :, None] >> shifts[None, None]) & 15).reshape(_STORED_ROWS, columns)
+    nibbles = ((words[:, :, None] >> shifts[None, None]) & 15).reshape(STORED_ROWS, columns)
     group = lax.div(word, jnp.int32(codes.shape[1] // scale.shape[1]))
     factor, offset = (
-        _load(part, (row, group), (_STORED_ROWS, 1)).astype(jnp.float32) for part in (scale, bias)
+        _load(part, (row, group), (STORED_ROWS, 1)).astype(jnp.float32) for part in (scale, bias)
     )
     return nibbles.astype(jnp.float32) * factor + offset
 

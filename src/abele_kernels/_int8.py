@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from abele_kernels import _native
-from abele_kernels._products import Array, check_rows, matmul_in_blocks
+from abele_kernels._products import Array, PlainProducts, check_rows, matmul_in_blocks
 from abele_kernels._selection import cpu_kernel, dispatch
+from abele_kernels.backends import plain_products
 
 
 def int8_decompress(codes: Array, scale: Array) -> jax.Array:
@@ -41,7 +42,9 @@ def int8_matmul(x: Array, codes: Array, scale: Array, *, int8_activations: bool 
     if codes.ndim != 2:
         raise ValueError(f"codes must have 2 axes, but their shape is {codes.shape}.")
     check_rows("int8_matmul", x, (codes.shape[1], codes.shape[0]), f"codes {codes.shape}")
-    return _matmul(x, codes, scale, int8_activations=bool(int8_activations), kernel=cpu_kernel())
+    return _matmul(
+        x, codes, scale, int8_activations=bool(int8_activations), kernel=cpu_kernel(), style=plain_products()
+    )
 
 
 def _group_size(codes: Array, scale: Array) -> int:
@@ -59,7 +62,9 @@ def _group_size(codes: Array, scale: Array) -> int:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("int8_activations", "kernel"), inline=True)
-def _matmul(*operands: jax.Array, int8_activations: bool, kernel: str) -> jax.Array:
-    plain = functools.partial(matmul_in_blocks, int8_decompress, transposed=True)
+@functools.partial(jax.jit, static_argnames=("int8_activations", "kernel", "style"), inline=True)
+def _matmul(*operands: jax.Array, int8_activations: bool, kernel: str, style: PlainProducts) -> jax.Array:
+    plain = functools.partial(
+        matmul_in_blocks, int8_decompress, transposed=True, style=style, may_round=int8_activations
+    )
     return dispatch(operands, plain, _native.INT8_MATMUL, kernel, int8_activations=int8_activations)

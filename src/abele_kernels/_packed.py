@@ -17,9 +17,10 @@ from abele_kernels._packing import (
     packed_shape,
     unpack_tiles,
 )
-from abele_kernels._products import Array, matmul_in_blocks
+from abele_kernels._products import Array, PlainProducts, matmul_in_blocks
 from abele_kernels._routing import by_expert, check_routing
 from abele_kernels._selection import cpu_kernel, dispatch
+from abele_kernels.backends import plain_products
 
 Shape = tuple[int, int]
 
@@ -71,6 +72,7 @@ def packed_matmul(
         transposed=bool(transposed),
         int8_activations=bool(int8_activations),
         kernel=cpu_kernel(),
+        style=plain_products(),
     )
 
 
@@ -106,7 +108,7 @@ def _rows(indices: jax.Array, data: jax.Array, *, grid: Grid, shape: Shape, kern
 
 @functools.partial(
     jax.jit,
-    static_argnames=("grid", "shape", "count", "transposed", "int8_activations", "kernel"),
+    static_argnames=("grid", "shape", "count", "transposed", "int8_activations", "kernel", "style"),
     inline=True,
 )
 def _matmul(
@@ -117,6 +119,7 @@ def _matmul(
     transposed: bool,
     int8_activations: bool,
     kernel: str,
+    style: PlainProducts,
 ) -> jax.Array:
     height, decompress = shape[0] // count, functools.partial(_decompress, grid=grid, columns=shape[1])
 
@@ -124,7 +127,9 @@ def _matmul(
         if not transposed:
             padded = jnp.zeros((len(x), len(tiles) * TILE_ROWS), x.dtype)
             x = lax.dynamic_update_slice_in_dim(padded, x, first_row, axis=1)
-        y = matmul_in_blocks(decompress, x, tiles, transposed=transposed)
+        y = matmul_in_blocks(
+            decompress, x, tiles, transposed=transposed, style=style, may_round=int8_activations
+        )
         return lax.dynamic_slice_in_dim(y, first_row, height, axis=1) if transposed else y
 
     def plain(x: jax.Array, data: jax.Array, experts: jax.Array | None = None) -> jax.Array:
@@ -134,7 +139,9 @@ def _matmul(
             own = lax.dynamic_slice_in_dim(data, first, tiles)
             return multiply(rows, own, expert * height - first * TILE_ROWS)
 
-        return multiply(x, data, 0) if experts is None else by_expert(x, experts, count, multiply_expert)
+        if experts is None:
+            return multiply(x, data, 0)
+        return by_expert(x, experts, count, multiply_expert, style.experts_at_once(height * shape[1]))
 
     return dispatch(
         operands,

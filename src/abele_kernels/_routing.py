@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 from abele_kernels import _native
-from abele_kernels._products import Array, check_rows
+from abele_kernels._products import Array, PlainProducts, check_rows, matmul_in_blocks
 from abele_kernels._selection import cpu_kernel, dispatch
+from abele_kernels.backends import plain_products
 
 _MOST_ROWS_AT_ONCE = 256
 
@@ -33,30 +34,50 @@ def check_routing(
 
 
 def by_expert(
-    x: jax.Array, experts: jax.Array, count: int, multiply: Callable[[jax.Array, jax.Array], jax.Array]
+    x: jax.Array,
+    experts: jax.Array,
+    count: int,
+    multiply: Callable[[jax.Array, jax.Array], jax.Array],
+    at_once: int,
 ) -> jax.Array:
-    """In plain JAX: `multiply(rows, expert)` on batches of one expert's rows. Other rows give zeros."""
+    """In plain JAX: `multiply(rows, expert)` on batches of one expert's rows, `at_once` batches a turn.
+
+    Other rows give zeros.
+    """
     length = len(x)
+    if not length:
+        return multiply(x, jnp.int32(0))
     size = min(max(length // count, 1), _MOST_ROWS_AT_ONCE)
     chose = experts[None] == jnp.arange(count)[:, None]
     batches = -(-chose.sum(axis=1) // size)
     ends = jnp.cumsum(batches)
     # Where each row goes once every expert's rows are padded to whole batches.
     places = ((ends - batches)[:, None] * size + jnp.cumsum(chose, axis=1) - 1).sum(axis=0, where=chose)
-    slots = (length // size + min(count, length) + 1) * size
+    most_batches = min(length // size + count, length)
+    turns = -(-most_batches // at_once)
+    at_once = -(-most_batches // turns)
+    slots = turns * at_once * size
     places = jnp.where(chose.any(axis=0), places, slots)
-    sources = jnp.full(slots, length).at[places].set(jnp.arange(length), mode="drop").reshape(-1, size)
+    sources = jnp.full(slots, length).at[places].set(jnp.arange(length), mode="drop").reshape(turns, -1)
 
-    def add_batch(index: jax.Array | int, y: jax.Array | None) -> jax.Array:
-        expert = jnp.minimum((ends <= index).sum(), count - 1)
-        part = multiply(x.at[sources[index]].get(mode="fill", fill_value=0), expert)
+    def multiply_batch(rows: jax.Array, index: jax.Array | int) -> jax.Array:
+        return multiply(rows, jnp.minimum((ends <= index).sum(), count - 1))
+
+    def add_turn(turn: jax.Array | int, y: jax.Array | None) -> jax.Array:
+        rows = x.at[sources[turn]].get(mode="fill", fill_value=0)
+        if at_once == 1:
+            part = multiply_batch(rows, turn)
+        else:
+            indices = turn * at_once + jnp.arange(at_once)
+            part = lax.collapse(
+                jax.vmap(multiply_batch)(rows.reshape(at_once, size, x.shape[1]), indices), 0, 2
+            )
         y = jnp.zeros((length, part.shape[1]), part.dtype) if y is None else y
-        return y.at[sources[index]].set(part, mode="drop")
+        return y.at[sources[turn]].set(part, mode="drop")
 
-    if not length:
-        return multiply(x, jnp.int32(0))
-    # The first batch is outside the loop, to give the result its type inside `shard_map`.
-    return lax.fori_loop(1, ends[-1], add_batch, add_batch(0, None))
+    # The first turn is outside the loop, to give the result its type inside `shard_map`.
+    first = add_turn(0, None)
+    return first if turns == 1 else lax.fori_loop(1, -(-ends[-1] // at_once), add_turn, first)
 
 
 def routed_matmul(
@@ -77,18 +98,26 @@ def routed_matmul(
         raise ValueError(f"The matrix must have 2 axes, but its shape is {matrix.shape}.")
     check_routing("routed_matmul", x, matrix.shape, experts, count, transposed)
     operands = (x, matrix) if experts is None else (x, matrix, experts)
-    return _matmul(*operands, count=count, transposed=bool(transposed), kernel=cpu_kernel())
+    return _matmul(
+        *operands, count=count, transposed=bool(transposed), kernel=cpu_kernel(), style=plain_products()
+    )
 
 
-@functools.partial(jax.jit, static_argnames=("count", "transposed", "kernel"), inline=True)
-def _matmul(*operands: jax.Array, count: int, transposed: bool, kernel: str) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("count", "transposed", "kernel", "style"), inline=True)
+def _matmul(
+    *operands: jax.Array, count: int, transposed: bool, kernel: str, style: PlainProducts
+) -> jax.Array:
     def plain(x: jax.Array, matrix: jax.Array, experts: jax.Array | None = None) -> jax.Array:
         def multiply(rows: jax.Array, expert: jax.Array | int) -> jax.Array:
             own = lax.dynamic_slice_in_dim(matrix, expert * (len(matrix) // count), len(matrix) // count)
-            own = (own.view(jnp.bfloat16) if own.dtype == np.uint16 else own).astype(jnp.float32)
-            return jnp.matmul(rows, own.T if transposed else own, precision="highest")
+            own = own.view(jnp.bfloat16) if own.dtype == np.uint16 else own
+            if own.dtype == np.float32 or (own.dtype == jnp.bfloat16 and style.prefers_bfloat16):
+                return style.multiply(rows, own.T if transposed else own)
+            return matmul_in_blocks(jnp.asarray, rows, own, transposed=transposed, style=style)
 
-        return multiply(x, 0) if experts is None else by_expert(x, experts, count, multiply)
+        if experts is None:
+            return multiply(x, 0)
+        return by_expert(x, experts, count, multiply, style.experts_at_once(matrix.size // count))
 
     return dispatch(
         operands, plain, _native.ROUTED_MATMUL, kernel, count=np.int64(count), transposed=transposed

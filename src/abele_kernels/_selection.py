@@ -14,21 +14,12 @@ from abele_kernels import _native
 
 PLAIN_JAX = "xla"
 
-_MIN_COMPUTE_CAPABILITY = 8.0
 _ONLY_PLAIN = ContextVar("only_plain", default=False)
 
 
 def available_kernels() -> tuple[str, ...]:
     """The paths that this machine's CPU can run, fastest first. `ABELE_KERNEL` may name any of them."""
     return (*_native.instruction_sets(), PLAIN_JAX)
-
-
-def uses_pallas(kernel: str) -> bool:
-    """Whether JAX has GPUs that Triton supports, and plain JAX was not asked for."""
-    devices = jax.local_devices()
-    if kernel == PLAIN_JAX or not all(device.device_kind.startswith("NVIDIA") for device in devices):
-        return False
-    return all(float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY for device in devices)
 
 
 @contextlib.contextmanager
@@ -41,9 +32,14 @@ def plain_jax() -> Iterator[None]:
         _ONLY_PLAIN.reset(token)
 
 
+def is_only_plain() -> bool:
+    """Whether this is inside `plain_jax`."""
+    return _ONLY_PLAIN.get()
+
+
 def cpu_kernel() -> str:
     """The path for a CPU: the one that `ABELE_KERNEL` names, or else the fastest."""
-    if _ONLY_PLAIN.get():
+    if is_only_plain():
         return PLAIN_JAX
     available = available_kernels()
     name = os.environ.get("ABELE_KERNEL") or available[0]

@@ -1,17 +1,19 @@
 """One record for each kind of device: its kernels, its options for XLA, and how it holds arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 
-from abele_kernels._selection import PLAIN_JAX, cpu_kernel, uses_pallas
+from abele_kernels._products import PlainProducts
+from abele_kernels._selection import PLAIN_JAX, cpu_kernel, is_only_plain
 
 Options = dict[str, Any]
 
 # Otherwise XLA may drop a rounding to float16 that the program asked for.
 _EVERYWHERE: Options = {"xla_allow_excess_precision": False}
+_MIN_COMPUTE_CAPABILITY = 8.0
 
 
 @dataclass
@@ -30,10 +32,13 @@ class Backend:
 
     Attributes:
         platform: Its name in `jax.lax.platform_dependent`.
-        kernel: Names the implementation that its kernels take.
+        kernel: Names the implementation that its kernels take, where Pallas does not.
         options: The settings that XLA needs to keep the meaning of a program, and its use of memory.
         uses_host_memory: Its arrays are in the host's memory, so the two can share them.
         fuses_reads_into_updates: XLA may make an in-place update read what it has just overwritten.
+        offers_pallas: Whether the Pallas kernel is worth a trial.
+        products: How plain JAX multiplies by stored weights.
+        float_weights: The type that a language model's float32 weights are held in by default.
     """
 
     platform: str
@@ -41,6 +46,9 @@ class Backend:
     options: Callable[[Traits], Options] = lambda traits: dict(_EVERYWHERE)
     uses_host_memory: bool = False
     fuses_reads_into_updates: bool = False
+    offers_pallas: Callable[[], bool] = lambda: False
+    products: PlainProducts = field(default_factory=PlainProducts)
+    float_weights: str = "float32"
 
 
 def _cpu_options(traits: Traits) -> Options:
@@ -58,8 +66,13 @@ def _cpu_options(traits: Traits) -> Options:
     return options
 
 
-def _gpu_kernel() -> str:
-    return "gpu" if uses_pallas(cpu_kernel()) else PLAIN_JAX
+def _has_triton() -> bool:
+    """Whether JAX has GPUs that Triton supports, and plain JAX was not asked for."""
+    return cpu_kernel() != PLAIN_JAX and all(
+        device.device_kind.startswith("NVIDIA")
+        and float(device.compute_capability) >= _MIN_COMPUTE_CAPABILITY
+        for device in jax.local_devices()
+    )
 
 
 def _gpu_options(traits: Traits) -> Options:
@@ -68,7 +81,14 @@ def _gpu_options(traits: Traits) -> Options:
 
 
 CPU = Backend("cpu", cpu_kernel, _cpu_options, uses_host_memory=True, fuses_reads_into_updates=True)
-GPU = Backend("cuda", _gpu_kernel, _gpu_options)
+GPU = Backend(
+    "cuda",
+    options=_gpu_options,
+    offers_pallas=_has_triton,
+    # A block must be large to occupy a whole GPU. This is 256 MB of float32, or a layer of 8192 by 8192.
+    products=PlainProducts(2**26, batches_experts=True, prefers_bfloat16=True),
+    float_weights="bfloat16",
+)
 _BY_PLATFORM = {"cpu": CPU, "gpu": GPU, "cuda": GPU}
 
 
@@ -79,6 +99,7 @@ def current_backend() -> Backend:
     return _BY_PLATFORM.get(platform) or Backend(platform)
 
 
-def kernel_name() -> str:
-    """The path that a program traced now takes on JAX's default device."""
-    return current_backend().kernel()
+def plain_products() -> PlainProducts:
+    """The `products` of the current back end. What is to be differentiated or exported stays in float32."""
+    products = current_backend().products
+    return replace(products, prefers_bfloat16=False) if is_only_plain() else products

@@ -1,6 +1,8 @@
 """Making files and folders appear whole or not at all, even if the power fails."""
 
+import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -17,5 +19,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        # On macOS that leaves the data in the drive's cache. Not every file system can flush it.
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, full_sync)
     finally:
         os.close(descriptor)

@@ -57,7 +57,8 @@ _UNSUPPORTED = (
 def architecture_of(config: Config, bits: int = 0) -> Architecture:
     """The architecture that `config` describes, if Abele can run it as described.
 
-    Memory must have room for `bits` for each weight, which is 0 if they are never all held at once.
+    Memory must have room for `bits` for each weight, or as many as they are stored in if that is fewer.
+    It is 0 if they are never all held at once.
     """
     kind = config.get("model_type", str)
     if kind not in ARCHITECTURES:
@@ -86,7 +87,9 @@ def _refuse_own_code(config: Config, architecture: Architecture) -> None:
 
 def _check_size(architecture: Architecture, bits: int) -> None:
     """A damaged configuration may claim any size, so this lists only one layer."""
-    source, layers = architecture.config.source, architecture.layers
+    source, layers, settings = architecture.config.source, architecture.layers, architecture.config.values
+    if (settings.get("dtype") or settings.get("torch_dtype")) in ("float16", "bfloat16"):
+        bits = min(bits, 16)
     outer, first = list(architecture.outer_weights()), list(architecture.layer_weights(0))
     require_memory(max(spec.size // spec.experts for spec in first), f"One matrix of {source}")
     count = sum(spec.size for spec in outer) + layers * sum(spec.size for spec in first)

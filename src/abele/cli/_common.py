@@ -23,6 +23,12 @@ Model = Annotated[
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
 Adapter = Annotated[Path | None, typer.Option(help="A folder with a low-rank adapter in PEFT's format.")]
 Quantize = Annotated[bool, typer.Option(help="Run float weights in 4 bits, or else as they are.")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        help="With --no-quantize: float32, float16 or bfloat16.", show_default="as stored; 16 bits on a GPU"
+    ),
+]
 Int8Activations = Annotated[bool, typer.Option(help="Round the inputs of layers to 8 bits, which is faster.")]
 Context = Annotated[int | None, typer.Option(help="Tokens in each window of the text.", show_default="512")]
 
@@ -32,10 +38,10 @@ def print_json(result: Any, **more: Any) -> None:
     print(json.dumps(dataclasses.asdict(result) | more), flush=True)
 
 
-def checked_kernel() -> str:
-    """The kernel in use, unless `ABELE_KERNEL` names one that cannot run."""
+def checked_kernel() -> None:
+    """Refuse an `ABELE_KERNEL` that names one that cannot run."""
     try:
-        return kernel_name()
+        kernel_name(int4_group_sizes=())
     except ValueError as error:
         raise AbeleError(str(error)) from error
 

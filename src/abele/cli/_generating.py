@@ -82,6 +82,7 @@ class Options:
     kv_cache: KvCache = None
     kv_cache_bits: KvCacheBits = None
     quantize: _common.Quantize = True
+    dtype: _common.Dtype = None
     int8_activations: _common.Int8Activations = True
     replicas: Annotated[int | None, Option(help="Parts to cut each layer into.", show_default="1")] = None
     as_json: _common.Json = False
@@ -122,6 +123,7 @@ class Speaker:
             revision=options.revision,
             adapter=options.adapter,
             quantize=options.quantize,
+            dtype=options.dtype,
             int8_activations=options.int8_activations,
             replicas=self._replicas,
             draft=options.draft,

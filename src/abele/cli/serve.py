@@ -33,6 +33,7 @@ def serve(
     kv_cache_bits: _generating.KvCacheBits = None,
     draft: _generating.Draft = None,
     quantize: _common.Quantize = True,
+    dtype: _common.Dtype = None,
     int8_activations: _common.Int8Activations = True,
 ) -> None:
     """Serve a language model over OpenAI's protocol, to many clients at once."""
@@ -49,6 +50,7 @@ def serve(
             model,
             revision=revision,
             quantize=quantize,
+            dtype=dtype,
             int8_activations=int8_activations,
             adapters=adapters,
             draft=draft,

@@ -13,7 +13,6 @@ from abele.generation.results import Event, Generation, Piece, PromptScores, Tok
 from abele.generation.sampler import NOT_FINITE_MESSAGE, Sampler
 from abele.generation.settings import Settings
 from abele.generation.speculation import Speculator
-from abele_kernels import kernel_name
 
 
 class Request:
@@ -38,7 +37,6 @@ class Request:
         self.tokens, self.stop_tokens, self.on_logits = sampler.tokens, stop_tokens, on_logits
         self._text, self._settings, self._on_event = text, settings, on_event
         self._prompt_length = len(self.tokens)
-        self._kernel = kernel_name() if engine.network.is_quantised else "xla"
         self.slot: Slot | None = None
         self.is_cancelled = self.is_finished = False
         # How many tokens of the prompt have given their logits, and how many must.
@@ -150,7 +148,7 @@ class Request:
                 reason,
                 self.generated / self._decoding_seconds if self.generated else 0.0,
                 (self._prompt_length - self._cached) / self._prompt_seconds if self.generated else 0.0,
-                self._kernel,
+                self.engine.network.kernel,
                 self._cached,
                 self._speculated,
                 tuple(token.id for token in self._reply),

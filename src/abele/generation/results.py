@@ -53,7 +53,7 @@ class Generation:
         finish_reason: "stop" if the reply came to its end, "length" if a limit cut it, or "cancelled".
         tokens_per_second: The speed of decoding alone.
         prompt_tokens_per_second: The speed of reading the part of the prompt that was not cached.
-        kernel: The instruction set or device that multiplied by the quantised weights.
+        kernel: The instruction set or device that multiplied by the weights, or "xla" for plain JAX.
         cached_tokens: How many of the prompt's tokens the prefix cache held.
         speculated_tokens: How many of the reply's were guessed right, and so took no step of their own.
         token_ids: The reply's tokens, without an end-of-sequence token that ended it.

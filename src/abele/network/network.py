@@ -14,9 +14,11 @@ from abele.architectures.architecture import Architecture
 from abele.network.layer import REPLICA, MatrixForm
 from abele.network.programs import attached_session
 from abele.network.sharding import Sharding
+from abele.weights.formats import Int4
 from abele.weights.saved import arrays_of
 from abele.weights.source import WeightSource
 from abele.weights.spec import WeightSpec
+from abele_kernels import kernel_name
 from popxl import Tensor
 
 
@@ -66,6 +68,11 @@ class Network:
         layouts = {name: self.source.layout(spec) for name, spec in weights.items() if spec.is_matrix}
         added = self.adapter.arrays.values() if self.adapter else ()
         return sum(array.nbytes for array in (*arrays_of(weights, layouts).values(), *added))
+
+    @property
+    def kernel(self) -> str:
+        """The path that the products with the weights take."""
+        return kernel_name(self._int4_group_sizes)
 
     def with_adapter(self, adapter: Adapter | None) -> "Network":
         """The same weights, with another adapter or none."""
@@ -117,6 +124,13 @@ class Network:
     def block_key(self, layer: int) -> Hashable:
         """What is equal for blocks that one graph can serve."""
         return self.architecture.attention[layer], *self.matrices(layer).items(), *self.names(layer)
+
+    @functools.cached_property
+    def _int4_group_sizes(self) -> set[int]:
+        layouts = (self.source.layout(spec) for spec in self.architecture.weights.values() if spec.is_matrix)
+        return {
+            s.format.group_size for layout in layouts for s in layout.segments if isinstance(s.format, Int4)
+        }
 
     @functools.cached_property
     def _sharding(self) -> Sharding | None:

@@ -41,6 +41,8 @@ class _Search:
             return "Both operands are compressed, so the left one is decompressed whole."
         if self._analysis.kernels.get(product) not in (None, "dense_matmul"):
             return None
+        if kernel_name() == "gpu":
+            return "On a GPU only LinearGQ's format has a kernel, and XLA decompresses others in blocks."
         if kernel_name() == "xla":
             return "No native kernel is in use (see `abele devices`), so XLA decompresses it in blocks."
         return "No kernel multiplies by this format in this orientation, so it is decompressed whole."

@@ -65,8 +65,28 @@ class FloatWeights(WeightSource):
         pieces = self._pieces[spec.name]
         return np.concatenate([self._tensors.files[name].read(name) for name, _ in pieces], dtype=np.float32)
 
+    def float_type(self, spec: WeightSpec) -> np.dtype:
+        first, *others = {self._tensors.files[name].spec(name).dtype for name, _ in self._pieces[spec.name]}
+        return first if first.itemsize == 2 and not others else np.dtype(np.float32)
+
+    def matrix_as(self, spec: WeightSpec, dtype: np.dtype) -> np.ndarray:
+        (name, _), *others = self._pieces[spec.name]
+        file = self._tensors.files[name]
+        if others or spec.transposed or file.spec(name).dtype != dtype:
+            return self._rows(spec, 0, spec.shape[0], dtype)
+        return file.read_rows(name, slice(None))
+
     def rows(self, spec: WeightSpec, start: int, stop: int) -> np.ndarray:
-        result = aligned_empty((stop - start, spec.shape[1]), np.float32)
+        return self._rows(spec, start, stop, np.dtype(np.float32))
+
+    def blocks(self, spec: WeightSpec, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        if not spec.transposed:
+            return super().blocks(spec, start, stop)
+        # Any row of a transposed matrix takes reading all of it.
+        return iter([self.rows(spec, start, spec.shape[0] if stop is None else stop)])
+
+    def _rows(self, spec: WeightSpec, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+        result = aligned_empty((stop - start, spec.shape[1]), dtype)
         first = 0
         for piece in self._pieces[spec.name]:
             low, high, file = (
@@ -80,12 +100,6 @@ class FloatWeights(WeightSource):
                 result[low - start : high - start] = rows
             first += piece.rows
         return result
-
-    def blocks(self, spec: WeightSpec, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-        if not spec.transposed:
-            return super().blocks(spec, start, stop)
-        # Any row of a transposed matrix takes reading all of it.
-        return iter([self.rows(spec, start, spec.shape[0] if stop is None else stop)])
 
     def _locate(self, spec: WeightSpec) -> Sequence[Piece]:
         """The pieces of a weight, under the names that they are stored by."""

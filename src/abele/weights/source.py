@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from abele._tensor_file import aligned_empty
 from abele.weights.matrix import Band, Layout, arrays_in
 from abele.weights.spec import WeightSpec
 
@@ -30,6 +31,10 @@ class WeightSource(abc.ABC):
     def vector(self, spec: WeightSpec) -> np.ndarray:
         """A norm's weight or a bias, in float32."""
 
+    def float_type(self, spec: WeightSpec) -> np.dtype:
+        """The narrowest type that is known to hold a matrix exactly."""
+        return np.dtype(np.float32)
+
     def arrays(self, spec: WeightSpec) -> dict[str, np.ndarray]:
         """All that holds a weight, by such names as "layers.0.qkv.weight"."""
         if not spec.is_matrix:
@@ -48,6 +53,13 @@ class WeightSource(abc.ABC):
     def floats(self, spec: WeightSpec) -> np.ndarray:
         """A whole weight, in float32."""
         return self.rows(spec, 0, spec.shape[0]) if spec.is_matrix else self.vector(spec)
+
+    def matrix_as(self, spec: WeightSpec, dtype: np.dtype) -> np.ndarray:
+        """A whole matrix, rounded to a type of floats without a whole copy in float32."""
+        result, start = aligned_empty((spec.shape[0], spec.shape[1]), dtype), 0
+        for block in self.blocks(spec):
+            result[start : (start := start + len(block))] = block
+        return result
 
     def blocks(self, spec: WeightSpec, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
         """`rows`, a few at a time. Each block but the last has a multiple of 64."""

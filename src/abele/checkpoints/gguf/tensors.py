@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 from abele.architectures.architecture import Architecture
@@ -17,7 +18,7 @@ from abele.weights.matrix import Band, Layout, Segment, joined
 from abele.weights.source import WeightSource
 from abele.weights.spec import Kind, WeightSpec
 
-_FLOATS = ("F32", "F16", "BF16")
+_FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _REPACKED_VALUES = 2**20
 _NAMES = {
     "embedding": "token_embd",
@@ -131,6 +132,10 @@ class GgufWeights(WeightSource):
             floats_of(self._file, name).ravel()[place.order] for place in places for name in place.tensors
         ]
         return np.concatenate(stored) - offset_of(spec, self._family)
+
+    def float_type(self, spec: WeightSpec) -> np.dtype:
+        first, *others = {self._type(place) for place in self._places[spec.name]}
+        return _FLOATS[first if first in _FLOATS and not others else "F32"]
 
     def rows(self, spec: WeightSpec, start: int, stop: int) -> np.ndarray:
         found = []

@@ -70,7 +70,7 @@ class Float16(_Floats):
 
 @dataclass(frozen=True)
 class BFloat16(_Floats):
-    """Bfloat16, widened as it is used. PopXL has no such type, so the part is its bits as uint16."""
+    """Bfloat16. The part is its bits as uint16, which is what the kernels take."""
 
     bits = 16
     dtype, part_dtype = np.dtype(ml_dtypes.bfloat16), np.dtype(np.uint16)
