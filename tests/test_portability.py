@@ -34,7 +34,8 @@ from popxl import ops
 
 ir, size = popxl.Ir(), 2**24 + 1
 with ir.main_graph, popxl.in_sequence():
-    trained, shared = popxl.variable(np.ones(size, np.float32)), popxl.SharedStorage.empty((size,), popxl.float32)
+    trained = popxl.variable(np.ones(size, np.float32))
+    shared = popxl.SharedStorage.empty((size,), popxl.float32)
     ops.add_(popxl.variable(shared), ops.add_(trained, popxl.constant(1.0)))
 with popxl.Session(ir) as session:
     session.run()

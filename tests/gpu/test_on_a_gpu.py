@@ -7,6 +7,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from popxl.ops.scatter_reduce import Reduction
 
 import abele
 from abele_kernels import int4_matmul, kernel_name, packed_matmul, routed_matmul
@@ -79,7 +80,7 @@ def test_a_scattered_sum_is_the_same_every_time():
     values, indices = random_x(1, 20000)[0], np.arange(20000, dtype=np.int32) % 3
 
     def summed(values, indices):
-        return ops.scatter_reduce(values, indices, ops.ScatterReduction.Sum, axis=0, axis_size=3)
+        return ops.scatter_reduce(values, indices, Reduction.Sum, axis=0, axis_size=3)
 
     first, second = (evaluate(summed, values, indices) for _ in range(2))
     np.testing.assert_array_equal(first, second)
