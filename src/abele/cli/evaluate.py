@@ -29,7 +29,8 @@ def evaluate(
     """Report a model's size, its perplexity on TEXT_FILE, and how far it is from the float model."""
     checked_kernel()
     text = read_text(text_file)
-    model, _ = resolve(model, adapter, revision)
+    model, folder = resolve(model, adapter, revision)
+    adapter = folder.folder if folder else None
     with ProgressDisplay() as progress:
         judged = abele.load(
             model, adapter=adapter, quantize=quantize, int8_activations=int8_activations, progress=progress

@@ -1,6 +1,7 @@
 """Running one network over the KV cache: `prefill` reads prompts, and `step` draws tokens."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -132,13 +133,14 @@ class Engine:
     def _compile(self, keys: Sequence[_Key]) -> None:
         if not (missing := [key for key in keys if key not in self._programs]):
             return
-        # Instances that share a model must make their sessions in one order.
-        threads = 2 if self.network.replicas == 1 else 1
-        with self._clock.stopped(), ThreadPoolExecutor(threads) as pool:
+        # Instances that share a model make their sessions in one order, and a pool ends with the main thread.
+        is_parallel = self.network.replicas == 1 and threading.main_thread().is_alive()
+        with self._clock.stopped(), ThreadPoolExecutor(2) as pool:
             # A later one may be compiled in the middle of a line of text.
             if not self._programs:
                 self._clock.progress("Compiling", None)
-            programs = pool.map(lambda key: key[0](self.network, self.cache, key[1]), missing)
+            mapped = pool.map if is_parallel else map
+            programs = mapped(lambda key: key[0](self.network, self.cache, key[1]), missing)
             self._programs.update(zip(missing, programs, strict=True))
             if _STEP in missing:
                 self._read_weights()

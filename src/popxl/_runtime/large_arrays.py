@@ -42,7 +42,8 @@ class AlignedInputs(threading.local):
 
     def _copy(self, source: np.ndarray, target: np.ndarray) -> None:
         parts = min(source.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)
-        if parts < 2:
+        # A pool takes no more work once the main thread has ended.
+        if parts < 2 or not threading.main_thread().is_alive():
             np.copyto(target, source)
             return
         first, *others = zip(*(np.array_split(a.reshape(-1), parts) for a in (target, source)), strict=True)

@@ -6,6 +6,8 @@ import os
 import pty
 import sys
 
+import abele
+
 
 def test_a_prompt_can_be_piped_in(run, folder, tmp_path, monkeypatch):
     arguments = ("--model", folder, "--max-tokens", 6, "--temperature", 0)
