@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import abele
-from benchmarks.inference.generation import DECODING, abele_reply, llama_cpp_speed, prompt_of
+from benchmarks.inference.generation import DECODING, abele_reply, llama_cpp_speeds, prompt_of
 from benchmarks.measure import THREADS, Result, report
 
 CONTEXT, REPLY_TOKENS = 128, 32
@@ -49,7 +49,7 @@ def same_file(path: Path, rounds: int) -> Iterator[Result]:
     prompt = prompt_of(abele.load(path), CONTEXT)
     abele_reply(str(path), prompt)
     readings = [
-        (abele_reply(str(path), prompt)[DECODING], llama_cpp_speed(path, DECODING, CONTEXT))
+        (abele_reply(str(path), prompt)[DECODING], llama_cpp_speeds(path, CONTEXT)[DECODING])
         for _ in range(rounds)
     ]
     ours, theirs = map(statistics.median, zip(*readings, strict=True))

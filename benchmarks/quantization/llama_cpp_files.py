@@ -19,11 +19,9 @@ from benchmarks.measure import THREADS
 IMATRIX_CHUNKS = 8
 
 
-def write_bfloat16(folder: Path, path: Path) -> None:
-    """The checkpoint in `folder` as a GGUF file, with its values, tokenizer and chat template."""
-    config = json.loads((folder / "config.json").read_bytes())
+def llama_writer(path: Path, config: dict, folder: Path) -> gguf.GGUFWriter:
+    """One that has the settings of `config`, and the tokenizer and chat template in `folder`."""
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -35,7 +33,14 @@ def write_bfloat16(folder: Path, path: Path) -> None:
     writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
     writer.add_vocab_size(config["vocab_size"])
     _add_tokenizer(writer, folder)
+    return writer
 
+
+def write_bfloat16(folder: Path, path: Path) -> None:
+    """The checkpoint in `folder` as a GGUF file, with its values, tokenizer and chat template."""
+    config = json.loads((folder / "config.json").read_bytes())
+    writer = llama_writer(path, config, folder)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     half_head = config["hidden_size"] // config["num_attention_heads"] // 2
     with safe_open(folder / "model.safetensors", "np") as file:
@@ -49,6 +54,10 @@ def write_bfloat16(folder: Path, path: Path) -> None:
             else:
                 words = array.astype(ml_dtypes.bfloat16).view(np.uint8)
                 writer.add_tensor(stored_name, words, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    write_all(writer)
+
+
+def write_all(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

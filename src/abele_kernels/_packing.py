@@ -36,15 +36,15 @@ class Codes(NamedTuple):
     block_scales: Any = None
     block_offsets: Any = None
 
-    def select_rows(self, rows: slice | np.ndarray) -> Codes:
+    def select_rows(self, rows: slice | np.ndarray | jax.Array) -> Codes:
         """These rows, in this order."""
         return Codes(*(None if field is None else field[rows] for field in self))
 
 
 class _Field(NamedTuple):
-    """How a tile stores a field of `Codes`: `count` entries for each row, of `bits` bits."""
+    """How a tile stores a field of `Codes`: so many `entries` for each row, of `bits` bits."""
 
-    count: int
+    entries: int
     bits: int
     # None for floats.
     lowest: int | None
@@ -175,17 +175,17 @@ def _fields(grid: Grid, columns: int) -> dict[str, _Field]:
     block, group = _Field(grid.blocks(columns), floats, None), _Field(grid.groups(columns), floats, None)
     fields = {}
     if grid.scale_bits:
-        group = _Field(group.count, grid.scale_bits, grid.integer_scales.start)
+        group = _Field(group.entries, grid.scale_bits, grid.integer_scales.start)
         fields = dict.fromkeys(("block_scales", "block_offsets")[: 1 + (grid.offsets == "added")], block)
     fields["scales"] = group
     if grid.offsets != "none":
-        fields["offsets"] = group if grid.offsets == "added" else _Field(group.count, 8, 0)
+        fields["offsets"] = group if grid.offsets == "added" else _Field(group.entries, 8, 0)
     return fields
 
 
 def packed_shape(grid: Grid, rows: int, columns: int) -> tuple[int, int]:
     """The shape of the uint8 array that holds a matrix: its tiles, and the bytes of each."""
-    bits = sum(field.count * field.bits for field in _fields(grid, columns).values())
+    bits = sum(field.entries * field.bits for field in _fields(grid, columns).values())
     bits += -(-columns // STEP_COLUMNS) * STEP_COLUMNS * grid.bits
     return -(-rows // TILE_ROWS), bits * TILE_ROWS // 8
 
@@ -201,8 +201,8 @@ def pack_tiles(grid: Grid, codes: Codes) -> np.ndarray:
     sections = []
     for name, field in fields.items():
         values = getattr(codes, name)
-        if np.shape(values) != (rows, field.count):
-            raise ValueError(f"{name} must have the shape {(rows, field.count)}, not {np.shape(values)}.")
+        if np.shape(values) != (rows, field.entries):
+            raise ValueError(f"{name} must have the shape {(rows, field.entries)}, not {np.shape(values)}.")
         if field.lowest is None:
             with np.errstate(over="ignore"):
                 stored = values.astype(grid.scale_dtype, copy=False)
@@ -266,15 +266,15 @@ def unpack_tiles(grid: Grid, data: np.ndarray | jax.Array, columns: int) -> Code
 
     found, start = {}, 0
     for name, field in _fields(grid, columns).items():
-        section = data[:, start : (start := start + field.count * field.bits * TILE_ROWS // 8)]
+        section = data[:, start : (start := start + field.entries * field.bits * TILE_ROWS // 8)]
         if field.lowest is None:
             values = section.view(grid.scale_dtype)
         else:
-            strings = section.reshape(tiles, 2 * field.count, field.bits).astype(np.int16)
+            strings = section.reshape(tiles, 2 * field.entries, field.bits).astype(np.int16)
             byte, shift = np.divmod(np.arange(8, dtype=np.int16) * field.bits, 8)
             pairs = strings[..., byte] | strings[..., np.minimum(byte + 1, field.bits - 1)] << 8
             values = ((pairs >> shift[None, None]) & 2**field.bits - 1) + field.lowest
-        found[name] = by_rows(values, field.count)
+        found[name] = by_rows(values, field.entries)
 
     steps, done, quads = -(-columns // STEP_COLUMNS), 0, 0
     words = by_rows(data[:, start:].view(np.uint32), steps * grid.bits)

@@ -47,10 +47,11 @@ def test_generation(model):
 
 
 def test_finetuning_resumes_on_instances(model, text, tmp_path):
-    settings = {"model": model, "context": 16, "batch_size": 2}
+    settings = {"model": model, "context": 16, "batch_size": 2, "int8_activations": False}
     alone = abele.finetune(text, output=tmp_path / "alone", steps=3, **settings)
     abele.finetune(text, output=tmp_path / "shared", steps=1, **settings)
     options = ["--model", model, "--context", 16, "--output", tmp_path / "shared", "--steps", 3, "--json"]
+    options.append("--no-int8-activations")
     report = json.loads(
         python("-m", "abele", "finetune", text, *options, instances=2).stdout.removeprefix("[0] ")
     )

@@ -1,6 +1,7 @@
 """A sample of a model's weights, by which it is recognised after it has been moved or quantised."""
 
 import json
+import zlib
 from dataclasses import dataclass
 from typing import Self
 
@@ -40,6 +41,8 @@ class Sketch:
         """Anything else is a `ValueError`."""
         try:
             record = json.loads(text)
+            if record.pop("crc32") != _crc32(record):
+                raise ValueError("it does not match its checksum")
             return cls(
                 {name: np.float32(row).ravel() for name, row in record["values"].items()},
                 bool(record["exact"]),
@@ -49,7 +52,8 @@ class Sketch:
 
     def to_json(self) -> str:
         values = {name: [float(f"{x:.5g}") for x in row] for name, row in self.values.items()}
-        return json.dumps({"exact": self.is_exact, "values": values})
+        record = {"exact": self.is_exact, "values": values}
+        return json.dumps(record | {"crc32": _crc32(record)})
 
     def matches(self, other: "Sketch") -> bool:
         shapes = ({name: row.shape for name, row in sketch.values.items()} for sketch in (self, other))
@@ -61,3 +65,7 @@ class Sketch:
         return flipped < _MOST_FLIPPED and all(
             np.linalg.norm(a - b) <= _ROUNDING * np.linalg.norm(b) for a, b in close
         )
+
+
+def _crc32(record: object) -> int:
+    return zlib.crc32(json.dumps(record).encode())

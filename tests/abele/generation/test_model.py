@@ -3,6 +3,8 @@
 import json
 import multiprocessing
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -179,6 +181,18 @@ def test_bad_requests_are_refused(model, arguments, message):
 def test_tokens_outside_the_vocabulary_are_refused(model, tokens, message):
     with pytest.raises(abele.AbeleError, match=message):
         model.logits(tokens)
+
+
+def test_a_thread_may_outlive_the_main_one(folder):
+    script = (
+        "import abele, sys, threading\n"
+        "model = abele.load(sys.argv[1], quantize=False)\n"
+        "def later():\n"
+        "    threading.main_thread().join()\n"
+        "    print(model.generate('Hi', max_tokens=3, ignore_eos=True).tokens)\n"
+        "threading.Thread(target=later).start()"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "3\n"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -49,7 +49,7 @@ _BY_BITS = {4: Int4, 8: Int8, 32: Float32}
 def format_from_json(entry: Any) -> Format:
     """The inverse of `Format.to_json`. Anything else is a `ValueError`."""
     try:
-        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()}
+        fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
         kind = _LAYOUTS[fields.pop("layout")] if "layout" in fields else _BY_BITS[fields.pop("bits")]
         return kind(**fields)
     except (AttributeError, KeyError, TypeError) as error:
