@@ -122,6 +122,7 @@ class Passes:
 
     def release(self) -> None:
         """Free the weights."""
+        self._storages = {key: storage for key, storage in self._storages.items() if not storage.read_only}
         for storage in self._storages.values():
             storage.clear()
         self._programs = {key: found for key, found in self._programs.items() if key[0] not in (EMBED, HEAD)}
