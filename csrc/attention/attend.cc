@@ -95,12 +95,17 @@ void attend_by_streams(const std::vector<const Problem*>& problems, const Routin
 }
 
 void attend_by_tiles(const Problem& problem, const Routines& routines, const Workers& workers) {
-  const int64_t queries = problem.tokens * problem.group, size = kTileVectors * routines.lanes;
-  const int64_t tiles = divide_up(queries, size);
-  workers.for_each(problem.cache.heads * tiles, [&](int64_t task) {
+  const int64_t queries = problem.tokens * problem.group, heads = problem.cache.heads;
+  const bool in_words =
+      problem.scoring.may_round && routines.tiled_words && problem.cache.depth % (2 * routines.lanes) == 0;
+  // Large tiles share the rounding of the keys and values, but every thread needs some.
+  const Split tiles = in_words ? Split(queries, 2 * routines.lanes,
+                                       std::max(divide_up(queries, kMostWordQueries), workers.tasks() / heads))
+                               : Split(queries, kTileVectors * routines.lanes, queries);
+  workers.for_each(heads * tiles.count(), [&](int64_t task) {
     // Later tokens see more positions, and short tasks are better left for the end.
-    const int64_t first = (tiles - 1 - task % tiles) * size;
-    routines.tiled(problem, task / tiles, {first, smaller(first + size, queries)});
+    const Range tile = tiles[tiles.count() - 1 - task % tiles.count()];
+    (in_words ? routines.tiled_words : routines.tiled)(problem, task / tiles.count(), tile);
   });
 }
 

@@ -88,12 +88,12 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::AnyBuffer s
                   ffi::AnyBuffer values, ffi::AnyBuffer scales, ffi::AnyBuffer table, ffi::AnyBuffer slots,
                   ffi::AnyBuffer positions, ffi::AnyBuffer layer, ffi::Result<ffi::AnyBuffer> output,
                   std::string_view kernel, float scale, float soft_cap, int64_t window,
-                  int64_t most_streamed) {
+                  int64_t most_streamed, bool may_round) {
   const Call call = {queries,
                      slopes,
                      *output,
                      {keys, values, scales, table, slots, positions, layer},
-                     {scale, soft_cap, nullptr, window},
+                     {scale, soft_cap, nullptr, window, may_round},
                      most_streamed};
   const std::optional<Isa> isa = find_supported_isa(kernel);
   if (!isa) return refuse(kName, cannot_run(kernel));
@@ -138,6 +138,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(abele_cached_attention, handle,
                                   .Attr<float>("scale")
                                   .Attr<float>("soft_cap")
                                   .Attr<int64_t>("window")
-                                  .Attr<int64_t>("most_streamed"));
+                                  .Attr<int64_t>("most_streamed")
+                                  .Attr<bool>("may_round"));
 
 }  // namespace abele::attention

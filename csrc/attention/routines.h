@@ -26,6 +26,7 @@ struct Scoring {
   float soft_cap;       // 0 for none.
   const float* slopes;  // One for each head of the queries, or null.
   int64_t window;       // How many positions a token sees, with its own.
+  bool may_round;       // Whether products may be of 16-bit integers.
 };
 
 // Consecutive tokens of one sequence. Each head of the cache serves `group` consecutive heads of queries.
@@ -80,6 +81,7 @@ struct alignas(kCacheLine) Partial {
 // The most that one call of `streamed` takes.
 constexpr int64_t kStreamedPositions = 256;
 constexpr int kTileVectors = 3;
+constexpr int kMostWordQueries = 96;
 
 struct Routines {
   int lanes;
@@ -91,6 +93,10 @@ struct Routines {
   // For any problem. Writes the output of at most kTileVectors * lanes of the tokens * group queries that
   // one head of the cache serves.
   void (*tiled)(const Problem&, int64_t head, Range queries);
+
+  // The same in 16-bit integers, for at most kMostWordQueries and a depth of whole pairs of vectors. Null
+  // where it would be no faster.
+  void (*tiled_words)(const Problem&, int64_t head, Range queries);
 };
 
 }  // namespace abele::attention

@@ -17,15 +17,17 @@ constexpr float kLog2E = 1.4426950408889634f;
 template <class V>
 ABELE_INLINE typename V::Floats power_of_two(typename V::Floats x) {
   using Floats = typename V::Floats;
-  const Floats lowest = V::broadcast(-127);  // Its exponent field is zero, and so is the result.
+  Floats lowest = V::broadcast(-127);  // Its exponent field is zero, and so is the result.
+  lowest = Floats(V::keep(typename V::Bits(lowest)));  // A known constant is compared and blended in two steps.
   x = larger(lowest, x);
-  const typename V::Ints whole = V::round(x);
-  const Floats fraction = x - to_floats<V>(whole);
+  // The sum leaves the exponent field in the last bits.
+  const Floats rounder = V::broadcast(0x1.8p23f + 127), rounded = x + rounder;
+  const Floats fraction = x - (rounded - rounder);
   constexpr float kTerms[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1};
   Floats series = V::broadcast(1.5403530e-4f);  // ln(2)^n / n!, from n = 6 down.
   ABELE_UNROLL
   for (const float term : kTerms) series = V::multiply_add(series, fraction, V::broadcast(term));
-  return series * Floats((typename V::Bits(whole) + 127) << 23);
+  return series * Floats(typename V::Bits(rounded) << 23);
 }
 
 // cap * tanh(x / cap)

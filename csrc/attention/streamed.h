@@ -12,8 +12,9 @@ namespace {
 template <class V>
 class Streamed {
   using Floats = typename V::Floats;
+  using Ints = typename V::Ints;
 
-  static constexpr int kMaxQueries = 4;
+  static constexpr int kMaxQueries = V::kRegisters == 32 ? 4 : 3;
   // A page's last vector of scores may reach past its positions.
   using Weights = float[kStreamedPositions + V::kLanes];
 
@@ -21,9 +22,10 @@ class Streamed {
   static void run(const Problem& problem, Range tokens, int64_t head, Range positions, Partial* partials) {
     const int64_t end = tokens.end * problem.group;
     Lookahead ahead(problem, head, positions, visible_to(problem, tokens.begin));
-    for (int64_t first = tokens.begin * problem.group; first < end; first += kMaxQueries) {
-      with_constant<kMaxQueries>(smaller(kMaxQueries, end - first), [&](auto count) {
-        attend<count.value>(problem, first, head, positions, ahead, partials + first);
+    for (int64_t first = tokens.begin * problem.group, count; first < end; first += count) {
+      count = divide_up(end - first, divide_up(end - first, kMaxQueries));
+      with_constant<kMaxQueries>(count, [&](auto queries) {
+        attend<queries.value>(problem, first, head, positions, ahead, partials + first);
       });
     }
   }
@@ -57,7 +59,7 @@ class Streamed {
         for (int q = 0; values.scales && q < kQueries; ++q) {
           for (int64_t row = 0; row < values.count; ++row) weights[q][before + row] *= values.scales[row];
         }
-        constexpr int kVectors = kQueries * 5 < V::kRegisters ? 4 : 2;
+        constexpr int kVectors = kQueries == 1 ? 8 : 4;
         for (int64_t d = 0; d < depth; d += kVectors * V::kLanes) {
           with_constant<kVectors>(smaller(kVectors, (depth - d) / V::kLanes), [&](auto vectors) {
             weigh<kQueries, vectors.value, decltype(entry)>(weights, before, values, depth, d, ahead, partials);
@@ -71,18 +73,21 @@ class Streamed {
   template <int kQueries, class Entry>
   static void score(const float* const* queries, const Rows keys, int64_t depth, float factor,
                     Lookahead& ahead, Weights* scores, int64_t before) {
-    constexpr int kTogether = kQueries * 5 < V::kRegisters ? 4 : 2;
     const Entry* entries = reinterpret_cast<const Entry*>(keys.entries);
     for (int64_t first = 0; first < keys.count; first += V::kLanes) {
-      Floats products[kQueries][V::kLanes];
-      for (int key = 0; key < V::kLanes; key += kTogether) {
-        const int64_t row = first + key;
-        ahead.fetch(kTogether * depth * sizeof(Entry));
-        Floats sums[kQueries][kTogether] = {};
+      // Each four lanes have a part of the scores of four keys.
+      Floats parts[kQueries][V::kLanes / 4];
+      for (int four = 0; four < V::kLanes / 4; ++four) {
+        const Entry* rows[4];
+        ABELE_UNROLL
+        for (int k = 0; k < 4; ++k) rows[k] = entries + smaller(first + 4 * four + k, keys.count - 1) * depth;
+        ahead.fetch(4 * depth * sizeof(Entry));
+        Floats sums[kQueries][4] = {};
+#pragma GCC unroll 4
         for (int64_t d = 0; d < depth; d += V::kLanes) {
           ABELE_UNROLL
-          for (int k = 0; k < kTogether; ++k) {
-            const Floats part = load_entries<V>(entries + smaller(row + k, keys.count - 1) * depth + d);
+          for (int k = 0; k < 4; ++k) {
+            const Floats part = load_entries<V>(rows[k] + d);
             ABELE_UNROLL
             for (int q = 0; q < kQueries; ++q) {
               sums[q][k] = V::multiply_add(part, load<Floats>(queries[q] + d), sums[q][k]);
@@ -90,42 +95,48 @@ class Streamed {
           }
         }
         ABELE_UNROLL
-        for (int i = 0; i < kQueries * kTogether; ++i)
-          products[i / kTogether][key + i % kTogether] = sums[i / kTogether][i % kTogether];
+        for (int q = 0; q < kQueries; ++q)
+          parts[q][four] = add_lanes(add_lanes(sums[q][0], sums[q][1]), add_lanes(sums[q][2], sums[q][3]));
       }
       Floats factors = V::broadcast(factor);
       if (keys.scales)
         factors *= Floats(V::load_first(keys.scales + first, smaller(V::kLanes, keys.count - first)));
-      for (int q = 0; q < kQueries; ++q) store(scores[q] + before + first, sum_each(products[q]) * factors);
-    }
-  }
-
-  // Lane i is the sum of the lanes of vectors[i].
-  static ABELE_INLINE Floats sum_each(const Floats* vectors) {
-    Floats sums[V::kLanes];
-    ABELE_UNROLL
-    for (int i = 0; i < V::kLanes; ++i) sums[i] = vectors[i];
-    ABELE_UNROLL
-    for (int count = V::kLanes / 2; count > 0; count /= 2) {
       ABELE_UNROLL
-      for (int i = 0; i < count; ++i) sums[i] = add_neighbours(sums[2 * i], sums[2 * i + 1]);
+      for (int q = 0; q < kQueries; ++q) {
+        ABELE_UNROLL
+        for (int count = V::kLanes / 8; count > 0; count /= 2) {
+          ABELE_UNROLL
+          for (int i = 0; i < count; ++i) parts[q][i] = add_fours(parts[q][2 * i], parts[q][2 * i + 1]);
+        }
+        store(scores[q] + before + first, parts[q][0] * factors);
+      }
     }
-    return sums[0];
   }
 
-  // The sums of the pairs of lanes of `a`, and then of `b`.
-  static ABELE_INLINE Floats add_neighbours(Floats a, Floats b) {
+  // In each four lanes, the sums of their pairs in `a`, and then in `b`. Shuffles within those are the cheapest.
+  static ABELE_INLINE Floats add_lanes(Floats a, Floats b) {
+    const Ints lane = lane_numbers<V>();
+    return add_picked(a, b, (lane & ~3) + 2 * (lane & 1) + (lane & 2) * (V::kLanes / 2), 1);
+  }
+
+  // The sums of the pairs of fours of lanes of `a`, and then of `b`.
+  static ABELE_INLINE Floats add_fours(Floats a, Floats b) {
+    const Ints lane = lane_numbers<V>();
+    return add_picked(a, b, lane + (lane & ~3), 4);
+  }
+
+  // Of the lanes of `a` followed by those of `b`, the `first` plus those `apart` further on.
+  static ABELE_INLINE Floats add_picked(Floats a, Floats b, Ints first, int apart) {
 #ifdef __clang__
     Floats sums;
     ABELE_UNROLL
-    for (int i = 0; i < V::kLanes / 2; ++i) {
-      sums[i] = a[2 * i] + a[2 * i + 1];
-      sums[V::kLanes / 2 + i] = b[2 * i] + b[2 * i + 1];
+    for (int i = 0; i < V::kLanes; ++i) {
+      const Floats& source = first[i] < V::kLanes ? a : b;
+      sums[i] = source[first[i] % V::kLanes] + source[first[i] % V::kLanes + apart];
     }
     return sums;
 #else
-    const typename V::Ints even = 2 * lane_numbers<V>();
-    return __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+    return __builtin_shuffle(a, b, first) + __builtin_shuffle(a, b, first + apart);
 #endif
   }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/cache.h"
-#include "attention/softmax.h"
+#include "attention/running_softmax.h"
 
 namespace abele::attention {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 template <class V>
 class Tiled {
   using Floats = typename V::Floats;
-  using Ints = typename V::Ints;
+  using Softmax = RunningSoftmax<V>;
 
   static constexpr int kRows = V::kRegisters / 4;
   static constexpr int kBlockPositions = 32;
@@ -95,38 +95,6 @@ class Tiled {
     }
   }
 
-  // The softmax so far of one vector of queries.
-  struct Softmax {
-    Ints first_position, last_position;
-    Floats slope, peak, total;
-    Floats decay;  // What the last block did to the weights of those before it.
-
-    ABELE_INLINE Ints hides(int32_t position) const {
-      return (last_position < position) | (first_position > position);
-    }
-
-    // Caps, biases and masks the scores of `count` positions, `stride` vectors apart.
-    ABELE_INLINE void adjust(Floats* scores, int stride, int32_t position, int32_t count, float cap) const {
-      for (int32_t i = 0; i < count; ++i) {
-        Floats& score = scores[i * stride];
-        if (cap) score = capped<V>(score, cap);
-        score -= slope * to_floats<V>(last_position - (position + i));
-        score = hides(position + i) ? V::broadcast(kHidden) : score;
-      }
-    }
-
-    // Turns such scores into weights.
-    ABELE_INLINE void add(Floats* scores, int stride, int32_t count) {
-      Floats new_peak = peak, sum = {};
-      for (int32_t i = 0; i < count; ++i) new_peak = larger(scores[i * stride], new_peak);
-      for (int32_t i = 0; i < count; ++i)
-        sum += scores[i * stride] = power_of_two<V>(scores[i * stride] - new_peak);
-      decay = power_of_two<V>(peak - new_peak);
-      total = V::multiply_add(total, decay, sum);
-      peak = new_peak;
-    }
-  };
-
   // A weight of zero does not hide a value that is infinite or NaN, so this leaves hidden values out.
   template <int kVectors>
   static __attribute__((cold)) void weigh_visible(const Block& values, const Floats (*weights)[kVectors],
@@ -149,21 +117,16 @@ class Tiled {
     const int64_t depth = problem.cache.depth, group = problem.group;
 
     Floats transposed[kMaxDepth][kVectors], output[kMaxDepth][kVectors], weights[kBlockPositions][kVectors];
-    Softmax softmax[kVectors] = {};
+    Softmax softmax[kVectors];
     __builtin_memset(output, 0, divide_up(depth, kRows) * kRows * sizeof output[0]);
     const float factor = scoring.scale * kLog2E;
     for (int i = 0; i < kVectors * V::kLanes; ++i) {
       // Lanes past the last query repeat it.
-      const int64_t query = smaller(queries.begin + i, queries.end - 1), lane = i % V::kLanes;
+      const int64_t query = smaller(queries.begin + i, queries.end - 1);
       const float* source = problem.queries + offset_of(problem, head, query);
       for (int64_t d = 0; d < depth; ++d)
         store(reinterpret_cast<float*>(transposed[d]) + i, source[d] * factor);
-      const Range visible = visible_to(problem, query / group);
-      Softmax& own = softmax[i / V::kLanes];
-      own.first_position[lane] = visible.begin;
-      own.last_position[lane] = visible.end - 1;
-      own.slope[lane] = scoring.slopes ? scoring.slopes[head * group + query % group] * kLog2E : 0;
-      own.peak[lane] = kLowestPeak;
+      softmax[i / V::kLanes].begin(i % V::kLanes, problem, head, query);
     }
 
     Block block;

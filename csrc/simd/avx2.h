@@ -110,6 +110,10 @@ struct Avx2 {
     return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
   }
 
+  static ABELE_INLINE Ints add_word_products(Ints sums, Bits a, Bits b) {
+    return Ints(keep(Bits(sums) + Bits(_mm256_madd_epi16(__m256i(a), __m256i(b)))));
+  }
+
   // The instruction takes one side as unsigned, so that side hands its signs to the other.
   static ABELE_INLINE Ints signed_products(Bits a, Bits b) {
     return widen(

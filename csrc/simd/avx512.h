@@ -96,6 +96,10 @@ struct Avx512 {
 
   static ABELE_INLINE Ints widen(Sums sums) { return Ints(sums); }
 
+  static ABELE_INLINE Ints add_word_products(Ints sums, Bits a, Bits b) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  }
+
   // The instruction takes one side as unsigned, so 128 is added to that side and its share taken off.
   static ABELE_INLINE Ints signed_products(Bits a, Bits b) {
     const Bits offset = Bits{} + 0x80808080;

@@ -18,6 +18,10 @@ static inline simde__m512i emulated_maskz_loadu_epi32(simde__mmask16 mask, const
 }
 #endif
 
+#ifndef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32(sums, a, b) simde_mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b))
+#endif
+
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps emulated_cvtph_ps
 static inline simde__m512 emulated_cvtph_ps(__m256i halves) {

@@ -29,6 +29,8 @@
 //                                Only AVX-512 takes unsigned bytes above 127
 //   widen(sums)                  each lane's total
 //   signed_products(a, b)        each lane's sum of four products of signed bytes, with b within +-127
+//   add_word_products(sums, a, b)
+//                                adds the two products in each lane, of signed 16-bit words. Only x86 has it
 //
 // Code that is compiled with instruction-set flags must have internal linkage, and must call no inline
 // function of the standard library. Otherwise the linker may keep, say, the AVX-512 copy of
@@ -143,6 +145,16 @@ ABELE_INLINE float sum_lanes(typename V::Floats vector) {
   ABELE_UNROLL
   for (int i = 1; i < V::kLanes / 4; ++i) quarters[0] += quarters[i];
   return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
+}
+
+template <class V>
+ABELE_INLINE int32_t largest_lane(typename V::Ints vector) {
+  typedef int32_t Four __attribute__((vector_size(16)));
+  Four quarters[V::kLanes / 4];
+  store(quarters, vector);
+  ABELE_UNROLL
+  for (int i = 1; i < V::kLanes / 4; ++i) quarters[0] = larger(quarters[0], quarters[i]);
+  return larger(larger(quarters[0][0], quarters[0][2]), larger(quarters[0][1], quarters[0][3]));
 }
 
 template <int kValue>

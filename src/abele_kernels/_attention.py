@@ -78,11 +78,13 @@ def paged_attention(
     soft_cap: float | None = None,
     alibi_slopes: Array | None = None,
     most_streamed: int = 4,
+    may_round: bool = False,
 ) -> jax.Array:
     """`cached_attention` for tokens of many sequences: each sees its own sequence, up to its position.
 
     Padding costs nothing, and gives zeros. Native code has one routine for up to `most_streamed` tokens of a
     sequence, and one for more. In either, a token's result does not depend on the others, bit for bit.
+    With `may_round` the second may multiply 16-bit integers, which is faster and about as exact as float16.
     """
     if q.dtype != np.float32:
         raise TypeError(f"q must be float32, not {q.dtype}.")
@@ -102,7 +104,7 @@ def paged_attention(
         *places,
         index("layer", layer),
         kernel=cpu_kernel() if depth <= _MAX_NATIVE_DEPTH else PLAIN_JAX,
-        most_streamed=np.int64(most_streamed),
+        routines=(("most_streamed", np.int64(most_streamed)), ("may_round", may_round)),
         scale=np.float32(1 / math.sqrt(depth) if scale is None else scale),
         soft_cap=np.float32(soft_cap or 0),
         window=np.int64(min(window or _NO_WINDOW, _NO_WINDOW)),
@@ -110,11 +112,13 @@ def paged_attention(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("kernel", "most_streamed", "scale", "soft_cap", "window"), inline=True
+    jax.jit, static_argnames=("kernel", "routines", "scale", "soft_cap", "window"), inline=True
 )
-def _attend(*operands: jax.Array, kernel: str, most_streamed: int, **scoring: Any) -> jax.Array:
+def _attend(
+    *operands: jax.Array, kernel: str, routines: tuple[tuple[str, Any], ...], **scoring: Any
+) -> jax.Array:
     plain = functools.partial(_attend_by_blocks, **scoring)
-    return dispatch(operands, plain, _native.CACHED_ATTENTION, kernel, most_streamed=most_streamed, **scoring)
+    return dispatch(operands, plain, _native.CACHED_ATTENTION, kernel, **dict(routines), **scoring)
 
 
 def _attend_by_blocks(*operands: jax.Array, scale: float, soft_cap: float, window: int) -> jax.Array:

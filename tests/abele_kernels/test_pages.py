@@ -54,8 +54,43 @@ def test_sequences_that_share_batches_get_their_own_results(kernel, key_type, va
         np.testing.assert_allclose(output / size, right / size, atol=tolerance, equal_nan=False)
 
 
-@pytest.mark.parametrize("most_streamed", [0, 16])
-def test_a_token_s_result_is_the_same_alone_and_with_others(native_kernel, most_streamed):
+@pytest.mark.parametrize(
+    ("entry_type", "depth", "options"),
+    [
+        (np.float16, 64, {}),
+        (np.int8, 128, {"window": 70, "soft_cap": 3.0}),
+        (np.float16, 256, {"alibi_slopes": np.float32([0.5, 0.1, 0, 0.01, 0.2, 1])}),
+        (np.float16, 40, {}),
+    ],
+)
+def test_rounded_products_are_close_and_ignore_what_is_hidden(native_kernel, entry_type, depth, options):
+    rng, start, tokens = np.random.default_rng(0), 121, 75
+    keys, values = rng.integers(-127, 128, (2, 4, 1, 2, 64, depth)).astype(entry_type)
+    scales = (rng.uniform(0.1, 1, (4, 1, 2, 2, 64)) * np.array([[0.03], [1e8]])).astype(np.float32)
+    q = rng.standard_normal((tokens, 6, depth), np.float32)
+    # The largest sums that there can be.
+    q[3], keys[0, 0, :, 60], values[1] = 1, 127, -127
+    whole = [
+        (part * scales[..., index, :, None]).transpose(1, 2, 0, 3, 4).reshape(1, 2, -1, depth)
+        for index, part in enumerate((keys, values))
+    ]
+    expected = attention(q, *whole, 0, start, **options)
+
+    scales[3, :, :, :, 3:] = np.nan
+    if entry_type == np.float16:
+        values[3, 0, :, 2, 5] = np.inf
+    positions = np.arange(start, start + tokens, dtype=np.int32)
+    places = Places(np.int32([[0, 1, 2, 3]]), 0 * positions, positions)
+    found = np.asarray(
+        paged_attention(q, PagedCache(keys, values, scales), places, 0, may_round=True, **options)
+    )
+    np.testing.assert_allclose(found[:-2], expected[:-2], atol=1.5e-3 * np.abs(expected).max())
+    assert np.isnan(found[-1]).all()
+    assert np.isfinite(found[-2]).all() == (entry_type == np.int8)
+
+
+@pytest.mark.parametrize(("most_streamed", "may_round"), [(0, False), (0, True), (16, False)])
+def test_a_token_s_result_is_the_same_alone_and_with_others(native_kernel, most_streamed, may_round):
     rng = np.random.default_rng(0)
     keys, values = rng.standard_normal((2, 9, 1, 2, 64, DEPTH), np.float32)
     cache = PagedCache(keys, values, rng.uniform(1, 2, (9, 1, 2, 2, 64)).astype(np.float32))
@@ -63,7 +98,9 @@ def test_a_token_s_result_is_the_same_alone_and_with_others(native_kernel, most_
 
     def attend(slots):
         places = Places(np.arange(9, dtype=np.int32)[None], np.int32(slots), positions)
-        return np.asarray(paged_attention(q, cache, places, 0, window=400, most_streamed=most_streamed))
+        return np.asarray(
+            paged_attention(q, cache, places, 0, window=400, most_streamed=most_streamed, may_round=may_round)
+        )
 
     np.testing.assert_array_equal(attend([0] * 11), sum(attend(row - 1) for row in np.eye(11)))
 
@@ -93,5 +130,6 @@ def test_the_handler_checks_its_operands_itself(operand, spoil):
                 soft_cap=q.max(),
                 window=np.int64(9),
                 most_streamed=np.int64(4),
+                may_round=False,
             )
         )

@@ -19,8 +19,8 @@ class PagedAttention:
     A program takes one of the kernel's routines for all tokens, so that none depends on its batch.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], is_step: bool) -> None:
-        self._is_step = is_step
+    def __init__(self, tensors: Mapping[str, Tensor], is_step: bool, may_round: bool) -> None:
+        self._is_step, self._may_round = is_step, may_round
         self._tensors = {name: tensors[name] for name in (*PagedCache._fields, *Places._fields)}
 
     def operands(self, layer: int) -> Mapping[str, Tensor]:
@@ -36,6 +36,7 @@ class PagedAttention:
             **tables,
             interleaved=bool(spec.rope and spec.rope.interleaved),
             most_streamed=q.shape[0] if self._is_step else 0,
+            may_round=self._may_round,
             scale=spec.scale,
             window=spec.window,
             soft_cap=spec.soft_cap,

@@ -113,7 +113,8 @@ def _last_hidden_state(
             x = _with_padding(x, slots, 0)
         return product(layer, role, x, experts)
 
-    stages = Stages(network, tensors, PagedAttention(tensors, is_step), project)
+    attention = PagedAttention(tensors, is_step, network.int8_activations and network.is_quantised)
+    stages = Stages(network, tensors, attention, project)
     positions = stages.positions(tensors["positions"], tensors["lengths"])
     x = stages.embed(tensors["tokens"], positions)
     return stages, stages.blocks(_with_padding(x, tensors["slots"], 0) if is_padded else x, positions)
