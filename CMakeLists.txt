@@ -34,6 +34,7 @@ add_library(abele_kernels MODULE
   csrc/conv/sweep.cc
   csrc/conv/tiling.cc
   csrc/conv/weight_gradient.cc
+  csrc/conv/winograd.cc
   csrc/dense/handler.cc
   csrc/dense/multiply.cc
   csrc/dense/routed.cc

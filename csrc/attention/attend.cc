@@ -99,9 +99,10 @@ void attend_by_tiles(const Problem& problem, const Routines& routines, const Wor
   const bool in_words =
       problem.scoring.may_round && routines.tiled_words && problem.cache.depth % (2 * routines.lanes) == 0;
   // Large tiles share the rounding of the keys and values, but every thread needs some.
-  const Split tiles = in_words ? Split(queries, 2 * routines.lanes,
-                                       std::max(divide_up(queries, kMostWordQueries), workers.tasks() / heads))
-                               : Split(queries, kTileVectors * routines.lanes, queries);
+  const Split tiles = in_words
+                          ? Split(queries, 2 * routines.lanes,
+                                  std::max(divide_up(queries, kMostWordQueries), workers.tasks() / heads))
+                          : Split(queries, kTileVectors * routines.lanes, queries);
   workers.for_each(heads * tiles.count(), [&](int64_t task) {
     // Later tokens see more positions, and short tasks are better left for the end.
     const Range tile = tiles[tiles.count() - 1 - task % tiles.count()];

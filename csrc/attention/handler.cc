@@ -36,8 +36,7 @@ bool shapes_agree(const Call& call, const Batch& batch) {
   }
   const int64_t heads = batch.size(call.queries, 1), depth = batch.size(call.queries, 2);
   return call.queries.dimensions().last(3) == call.output.dimensions().last(3) &&
-         depth == call.paged.depth() && depth <= kMaxDepth &&
-         heads % call.paged.heads() == 0 &&
+         depth == call.paged.depth() && depth <= kMaxDepth && heads % call.paged.heads() == 0 &&
          (batch.size(call.slopes, 0) == heads || batch.size(call.slopes, 0) == 0);
 }
 
@@ -56,7 +55,8 @@ std::vector<Problem> problems_at(const Call& call, const Batch& batch, int64_t i
   for (int64_t token = 0; token < batch.size(call.queries, 0); ++token, queries += width, output += width) {
     if (slots[token] < 0) {
       std::fill_n(output, width, 0.0f);
-    } else if (token > 0 && slots[token] == slots[token - 1] && positions[token] == positions[token - 1] + 1) {
+    } else if (token > 0 && slots[token] == slots[token - 1] &&
+               positions[token] == positions[token - 1] + 1) {
       ++problems.back().tokens;
     } else {
       problems.push_back({cache, scoring, call.paged.pages_of(batch, index, slots[token]), queries, output,
@@ -78,17 +78,16 @@ ffi::Error attend_batch(const Call& call, const Batch& batch, Isa isa, const Wor
   }
   if (call.output.element_count() == 0) return ffi::Error::Success();
   const double per_pair = 2.0 * batch.size(call.queries, 1) * batch.size(call.queries, 2);
-  return batch.for_each(workers, kMultiplicationCost * per_pair * pairs / batch.count(),
-                        [&](int64_t index, const Workers& own) {
-                          attend(members[index], call.most_streamed, isa, own);
-                        });
+  return batch.for_each(
+      workers, kMultiplicationCost * per_pair * pairs / batch.count(),
+      [&](int64_t index, const Workers& own) { attend(members[index], call.most_streamed, isa, own); });
 }
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::AnyBuffer slopes, ffi::AnyBuffer keys,
                   ffi::AnyBuffer values, ffi::AnyBuffer scales, ffi::AnyBuffer table, ffi::AnyBuffer slots,
                   ffi::AnyBuffer positions, ffi::AnyBuffer layer, ffi::Result<ffi::AnyBuffer> output,
-                  std::string_view kernel, float scale, float soft_cap, int64_t window,
-                  int64_t most_streamed, bool may_round) {
+                  std::string_view kernel, float scale, float soft_cap, int64_t window, int64_t most_streamed,
+                  bool may_round) {
   const Call call = {queries,
                      slopes,
                      *output,
@@ -99,7 +98,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer queries, ffi::AnyBuffer s
   if (!isa) return refuse(kName, cannot_run(kernel));
   if (window < 1) return refuse(kName, "the window must be at least 1");
   if (!types_agree(call)) {
-    return refuse(kName, "keys and values must be float32, float16 or int8, indices int32, and the rest float32");
+    return refuse(kName,
+                  "keys and values must be float32, float16 or int8, indices int32, and the rest float32");
   }
   const Batch batch(*output, std::max<size_t>(output->dimensions().size(), 3) - 3);
   if (!shapes_agree(call, batch)) {

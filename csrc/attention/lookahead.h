@@ -1,5 +1,6 @@
 // Fetching the keys and values of a thread's likely next task: the positions that follow, or the next head's
-// first. Memory serves several places at once faster than one, so it takes a line of each of kStreams in turn.
+// first. Memory serves several places at once faster than one, so it takes a line of each of kStreams in
+// turn.
 #pragma once
 
 #include "attention/cache.h"
@@ -31,7 +32,8 @@ class Lookahead {
 
   // Call it for so many bytes that have been used.
   ABELE_INLINE void fetch(int64_t bytes) {
-    for (owed_ += bytes; owed_ > 0 && offset_ < bytes_; owed_ -= kStreams * kCacheLine, offset_ += kCacheLine) {
+    for (owed_ += bytes; owed_ > 0 && offset_ < bytes_;
+         owed_ -= kStreams * kCacheLine, offset_ += kCacheLine) {
       ABELE_UNROLL
       for (int stream = 0; stream < kStreams; ++stream)
         prefetch<kSecondLevel>(starts_[stream], offset_ >> shifts_[stream % 2]);

@@ -40,13 +40,15 @@ struct Paged {
   bool shapes_agree(const Batch& batch, int64_t tokens) const {
     const size_t rank = batch.fits(keys, 5) ? 5 : 4;
     if (!batch.fits(keys, rank) || !batch.fits(values, rank) || !batch.fits(scales, 5) ||
-        !batch.fits(table, 2) || !batch.fits(slots, 1) || !batch.fits(positions, 1) || !batch.fits(layer, 0)) {
+        !batch.fits(table, 2) || !batch.fits(slots, 1) || !batch.fits(positions, 1) ||
+        !batch.fits(layer, 0)) {
       return false;
     }
     return keys.dimensions().last(rank) == values.dimensions().last(rank) && keys.element_count() > 0 &&
            batch.size(scales, 0) == (rank == 5 ? batch.size(keys, 0) : 1) &&
            batch.size(scales, 1) == layers() && batch.size(scales, 2) == heads() &&
-           batch.size(scales, 3) == 2 && (batch.size(scales, 4) == page_size() || batch.size(scales, 4) == 0) &&
+           batch.size(scales, 3) == 2 &&
+           (batch.size(scales, 4) == page_size() || batch.size(scales, 4) == 0) &&
            batch.size(slots, 0) == tokens && batch.size(positions, 0) == tokens &&
            batch.size(table, 1) * page_size() <= std::numeric_limits<int32_t>::max();
   }
@@ -75,16 +77,18 @@ struct Paged {
     const Cache own = cache(batch, index);
     if (own.layer < 0 || own.layer >= own.layers) return outside("layer", own.layer, own.layers);
     const int64_t capacity = batch.size(table, 1) * own.page_size, page_count = batch.size(scales, 0);
-    const int32_t *slot = batch.slice<int32_t>(slots, index), *position = batch.slice<int32_t>(positions, index);
+    const int32_t *slot = batch.slice<int32_t>(slots, index),
+                  *position = batch.slice<int32_t>(positions, index);
     for (int64_t token = 0, checked = 0; token < batch.size(slots, 0); ++token) {
       if (slot[token] < 0) continue;
       if (slot[token] >= batch.size(table, 0)) return outside("slot", slot[token], batch.size(table, 0));
       if (position[token] < 0 || position[token] >= capacity)
         return outside("position", position[token], capacity);
       if (token == 0 || slot[token] != slot[token - 1]) checked = 0;
-      for (const int32_t* pages = pages_of(batch, index, slot[token]); checked * own.page_size <= position[token];
-           ++checked) {
-        if (pages[checked] < 0 || pages[checked] >= page_count) return outside("page", pages[checked], page_count);
+      for (const int32_t* pages = pages_of(batch, index, slot[token]);
+           checked * own.page_size <= position[token]; ++checked) {
+        if (pages[checked] < 0 || pages[checked] >= page_count)
+          return outside("page", pages[checked], page_count);
       }
     }
     return {};

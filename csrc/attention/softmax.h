@@ -18,7 +18,8 @@ template <class V>
 ABELE_INLINE typename V::Floats power_of_two(typename V::Floats x) {
   using Floats = typename V::Floats;
   Floats lowest = V::broadcast(-127);  // Its exponent field is zero, and so is the result.
-  lowest = Floats(V::keep(typename V::Bits(lowest)));  // A known constant is compared and blended in two steps.
+  lowest =
+      Floats(V::keep(typename V::Bits(lowest)));  // A known constant is compared and blended in two steps.
   x = larger(lowest, x);
   // The sum leaves the exponent field in the last bits.
   const Floats rounder = V::broadcast(0x1.8p23f + 127), rounded = x + rounder;

@@ -117,7 +117,8 @@ bool shapes_agree(const Call& call, const Batch& batch) {
 
 void store(const Call& call, const Batch& batch, int64_t index, Range tokens) {
   const Cache cache = call.paged.cache(batch, index);
-  const int64_t query_heads = batch.size(call.queries, 1), depth = cache.depth, pairs = batch.size(call.cos, 1);
+  const int64_t query_heads = batch.size(call.queries, 1), depth = cache.depth,
+                pairs = batch.size(call.cos, 1);
   const auto rotated = call.interleaved ? rotate<true> : rotate<false>;
   std::vector<float> key(depth);
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
@@ -151,14 +152,16 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer heads, ffi::AnyBuffer cos
                   ffi::Result<ffi::AnyBuffer> queries, ffi::Result<ffi::AnyBuffer> new_keys,
                   ffi::Result<ffi::AnyBuffer> new_values, ffi::Result<ffi::AnyBuffer> new_scales,
                   bool interleaved) {
-  const Call call = {heads, cos, sin, *queries, {keys, values, scales, table, slots, positions, layer},
+  const Call call = {heads,      cos, sin, *queries, {keys, values, scales, table, slots, positions, layer},
                      interleaved};
-  if (new_keys->untyped_data() != keys.untyped_data() || new_values->untyped_data() != values.untyped_data() ||
+  if (new_keys->untyped_data() != keys.untyped_data() ||
+      new_values->untyped_data() != values.untyped_data() ||
       (scales.element_count() && new_scales->untyped_data() != scales.untyped_data())) {
     return refuse(kName, "the new cache must be an alias of the old");
   }
   if (!types_agree(call)) {
-    return refuse(kName, "keys and values must be float32, float16 or int8, indices int32, and the rest float32");
+    return refuse(kName,
+                  "keys and values must be float32, float16 or int8, indices int32, and the rest float32");
   }
   const Batch batch(*queries, std::max<size_t>(queries->dimensions().size(), 3) - 3);
   if (!shapes_agree(call, batch)) {

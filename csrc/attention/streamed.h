@@ -1,5 +1,6 @@
 // Attention for a few tokens, straight from the cache. Lanes lie along the depth of a head, and the queries
-// that share a head of the cache share each read of it. The next task's keys and values are fetched meanwhile.
+// that share a head of the cache share each read of it. The next task's keys and values are fetched
+// meanwhile.
 #pragma once
 
 #include "attention/cache.h"
@@ -62,7 +63,8 @@ class Streamed {
         constexpr int kVectors = kQueries == 1 ? 8 : 4;
         for (int64_t d = 0; d < depth; d += kVectors * V::kLanes) {
           with_constant<kVectors>(smaller(kVectors, (depth - d) / V::kLanes), [&](auto vectors) {
-            weigh<kQueries, vectors.value, decltype(entry)>(weights, before, values, depth, d, ahead, partials);
+            weigh<kQueries, vectors.value, decltype(entry)>(weights, before, values, depth, d, ahead,
+                                                            partials);
           });
         }
       });
@@ -113,7 +115,8 @@ class Streamed {
     }
   }
 
-  // In each four lanes, the sums of their pairs in `a`, and then in `b`. Shuffles within those are the cheapest.
+  // In each four lanes, the sums of their pairs in `a`, and then in `b`. Shuffles within those are the
+  // cheapest.
   static ABELE_INLINE Floats add_lanes(Floats a, Floats b) {
     const Ints lane = lane_numbers<V>();
     return add_picked(a, b, (lane & ~3) + 2 * (lane & 1) + (lane & 2) * (V::kLanes / 2), 1);
@@ -140,7 +143,8 @@ class Streamed {
 #endif
   }
 
-  // Caps and biases scores, of which the first lies `distance` before the token, and hides those past `count`.
+  // Caps and biases scores, of which the first lies `distance` before the token, and hides those past
+  // `count`.
   static void adjust(float* scores, int64_t count, const Scoring& scoring, int64_t query_head,
                      int32_t distance) {
     if (scoring.soft_cap || scoring.slopes) {

@@ -18,7 +18,8 @@ class TiledWords {
   static constexpr int kRows = V::kRegisters / 4, kVectors = 2, kBandQueries = kVectors * V::kLanes;
   static constexpr int kBlockPositions = 64;
   // A sum fits 32 bits because one side's words have a largest magnitude, and the other's a total.
-  static constexpr float kLargestKey = 4095, kQueryTotal = 500'000, kLargestWord = 32767, kWeightTotal = 32700;
+  static constexpr float kLargestKey = 4095, kQueryTotal = 500'000, kLargestWord = 32767,
+                         kWeightTotal = 32700;
   static constexpr float kTiny = 0x1p-100f;
 
   using Pairs = Bits[kVectors];
@@ -52,8 +53,7 @@ class TiledWords {
     const int64_t first = visible_to(problem, queries.begin / problem.group).begin;
     const int64_t end = visible_to(problem, (queries.end - 1) / problem.group).end;
     // Blocks lie at fixed positions, so that a query's weights are rounded alike in any tile.
-    for (int64_t start = first / kBlockPositions * kBlockPositions; start < end;
-         start += kBlockPositions) {
+    for (int64_t start = first / kBlockPositions * kBlockPositions; start < end; start += kBlockPositions) {
       const Range positions = {start, smaller(start + kBlockPositions, end)};
       read<kKeys>(problem, head, positions, first, end, block);
       read<kValues>(problem, head, positions, first, end, block);
@@ -70,7 +70,8 @@ class TiledWords {
       }
       for (int64_t i = 0; i < own(index).end - own(index).begin; ++i) {
         float* target = problem.output + offset_of(problem, head, own(index).begin + i);
-        for (int64_t d = 0; d < depth; ++d) target[d] = load<float>(reinterpret_cast<float*>(band.output[d]) + i);
+        for (int64_t d = 0; d < depth; ++d)
+          target[d] = load<float>(reinterpret_cast<float*>(band.output[d]) + i);
       }
     }
   }
@@ -119,15 +120,17 @@ class TiledWords {
       __builtin_memset(block.pairs[kPart], 0, kBlockPositions * depth * sizeof(int16_t));
       __builtin_memset(block.steps[kPart], 0, sizeof block.steps[kPart]);
     }
-    const char* ahead = rows_at(problem.cache, problem.pages, kPart, head, smaller(positions.end, end - 1)).entries;
+    const char* ahead =
+        rows_at(problem.cache, problem.pages, kPart, head, smaller(positions.end, end - 1)).entries;
     with_entry(problem.cache.types[kPart], [&](auto entry) {
       using Entry = decltype(entry);
       for_each_page(problem, kPart, head, {begin, positions.end}, [&](const Rows& rows, int64_t before) {
         for (int64_t row = 0; row < rows.count; ++row) {
           const int64_t index = begin - positions.begin + before + row, bytes = depth * sizeof(Entry);
-          for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch<kSecondLevel>(ahead, index * bytes + byte);
-          const float step = round_row<kPart>(reinterpret_cast<const Entry*>(rows.entries) + row * depth, depth,
-                                              index, block.pairs[kPart]);
+          for (int64_t byte = 0; byte < bytes; byte += kCacheLine)
+            prefetch<kSecondLevel>(ahead, index * bytes + byte);
+          const float step = round_row<kPart>(reinterpret_cast<const Entry*>(rows.entries) + row * depth,
+                                              depth, index, block.pairs[kPart]);
           block.steps[kPart][index] = rows.scales ? step * rows.scales[row] : step;
         }
       });
@@ -141,7 +144,8 @@ class TiledWords {
     if constexpr (sizeof(Entry) > 1) {
       // Magnitudes are in the order of their bits, with NaN last.
       Ints bits = Ints(V::broadcast(kTiny));
-      for (int64_t d = 0; d < depth; d += V::kLanes) bits = larger(bits, Ints(magnitude(load_entries<V>(source + d))));
+      for (int64_t d = 0; d < depth; d += V::kLanes)
+        bits = larger(bits, Ints(magnitude(load_entries<V>(source + d))));
       const int32_t largest = largest_lane<V>(bits);
       step = load<float>(&largest) * (1 / (kPart == kKeys ? kLargestKey : kLargestWord));
     }
@@ -185,11 +189,14 @@ class TiledWords {
   static __attribute__((noinline)) void add(const Problem& problem, const Block& block, Range positions,
                                             Band& band) {
     const Scoring& scoring = problem.scoring;
-    const int64_t depth = problem.cache.depth, count = divide_up(positions.end - positions.begin, kRows) * kRows;
+    const int64_t depth = problem.cache.depth,
+                  count = divide_up(positions.end - positions.begin, kRows) * kRows;
     Lines scores[kBlockPositions];
     for (int64_t row = 0; row < count; row += kRows) {
       multiply(block.pairs[kKeys] + row * depth / 2, depth / 2, 1, band.queries, depth / 2,
-               [&](int r, int v, Floats sum) { scores[row + r][v] = sum * band.step[v] * block.steps[kKeys][row + r]; });
+               [&](int r, int v, Floats sum) {
+                 scores[row + r][v] = sum * band.step[v] * block.steps[kKeys][row + r];
+               });
     }
 
     const bool hides_some = positions.begin < band.last.begin || positions.begin + count > band.first.end;

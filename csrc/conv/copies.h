@@ -7,6 +7,8 @@
 namespace abele::conv {
 namespace {
 
+constexpr int64_t kNearBytes = 1024;
+
 // Covers at least kWidth elements by pieces of that many, of which the last may overlap the one before.
 template <int kWidth, class Piece>
 ABELE_INLINE void in_pieces(int64_t count, const Piece& piece) {
@@ -38,10 +40,16 @@ ABELE_INLINE void copy_consecutive(const From* source, To* target, int64_t count
 template <class Element, class Float, class Body>
 ABELE_INLINE void for_each_segment(const Copy copy, Element* tensor, Float* staged, const Body& body) {
   const Segment* const end = copy.segments + copy.segment_count;
+  // A tile has a short piece of each channel, which the processor would not fetch in time by itself.
+  const int64_t ahead = copy.tensor_pitch * sizeof(Element), element_step = copy.stride * sizeof(Element);
   for (int64_t channel = 0; channel < copy.channels; ++channel) {
     for (const Segment* segment = copy.segments; segment != end; ++segment) {
-      body(tensor + channel * copy.tensor_pitch + segment->tensor,
-           staged + channel * copy.staged_pitch + segment->staged, segment->count);
+      Element* const start = tensor + channel * copy.tensor_pitch + segment->tensor;
+      if (ahead > kNearBytes && element_step <= kCacheLine) {
+        for (int64_t byte = 0; byte < segment->count * element_step; byte += kCacheLine)
+          prefetch(start, ahead + byte);
+      }
+      body(start, staged + channel * copy.staged_pitch + segment->staged, segment->count);
     }
   }
 }

@@ -12,6 +12,7 @@
 #include "ffi/batch.h"
 #include "ffi/errors.h"
 #include "isa.h"
+#include "pages.h"
 
 namespace abele::conv {
 namespace {
@@ -115,6 +116,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer first, ffi::AnyBuffer sec
     return refuse(kName, misfit({{"x", call.x}, {"weight", call.weight}, {"y", call.y}}));
   }
 
+  prefer_huge_pages(output->untyped_data(), output->size_bytes());
   const Problem problem = describe(call, batch);
   const auto compute = of_x ? data_gradient : of_weight ? weight_gradient : convolve;
   return batch.for_each(Workers(pool), cost(problem), [&](int64_t index, const Workers& workers) {

@@ -42,6 +42,10 @@ struct Problem {
 
 // These throw std::bad_alloc if there is no working memory.
 void convolve(const Problem&, const char* x, const char* weight, char* y, const Routines&, const Workers&);
+// False, with anything in y, if the problem does not suit the method. Nor do weights with a zero, which must
+// hide the data exactly, or results that are not finite, where it would turn an infinity into NaN.
+bool convolve_by_winograd(const Problem&, const char* x, const char* weight, char* y, const Routines&,
+                          const Workers&);
 void data_gradient(const Problem&, const char* dy, const char* weight, char* dx, const Routines&,
                    const Workers&);
 void weight_gradient(const Problem&, const char* x, const char* dy, char* dweight, const Routines&,

@@ -79,6 +79,16 @@ struct Dots {
   bool add;
 };
 
+// One of Winograd's transforms, of 4 lines of positions or, if it is tall, of 16. It may work in place.
+struct Transform {
+  const float* source;
+  const int64_t* offsets;  // Of its lines.
+  int64_t vectors;
+  bool is_tall;
+  float* target;
+  int64_t target_pitch;
+};
+
 struct Routines {
   int lanes;
   void (*stage)(const Copy&, const char* tensor, float* staged);
@@ -86,6 +96,9 @@ struct Routines {
   void (*correlate)(const Correlation&);
   void (*stencil)(const Stencil&);
   void (*dots)(const Dots&);
+  void (*transform_data)(const Transform&);
+  // Gives 2 lines or 4, and whether they are finite.
+  bool (*transform_sums)(const Transform&);
 };
 
 }  // namespace abele::conv

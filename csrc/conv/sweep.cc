@@ -27,6 +27,9 @@ constexpr int64_t kBlockChannels = 128, kBlockSteps = 256, kBlockWeights = 1024;
 // Rows of weights that lie a multiple of this apart compete for one set of the first-level cache. They are
 // copied, unless so few vectors of positions read them that it would not pay.
 constexpr int64_t kCacheWayFloats = 1024, kFewVectors = 8;
+// Small channels of a depthwise layer are staged together, up to this size. One at a time, each would be read
+// before the processor had finished writing it.
+constexpr int64_t kDepthwiseFloats = 512;
 
 // The elements of the result at `offset` from the grid, and the taps that they meet.
 struct Phase {
@@ -73,8 +76,10 @@ class Sweep {
     const Split rows = split_rows(direction_.result.channels, task_rows_, others, workers_);
     for_each_task(workers_, others * rows.count(), [&](int64_t task, Workspace& workspace) {
       const int64_t other = task / rows.count();
-      compute(tiling_[other % tiles], groups[other / tiles], rows[task % rows.count()], data, weight, result,
-              workspace);
+      const Tile tile = tiling_[other % tiles];
+      if (is_depthwise())
+        return compute_depthwise(tile, groups[other / tiles], data, weight, result, workspace);
+      compute(tile, groups[other / tiles], rows[task % rows.count()], data, weight, result, workspace);
     });
   }
 
@@ -117,11 +122,14 @@ class Sweep {
     }
   }
 
+  bool is_depthwise() const {
+    return direction_.data.channels == 1 && direction_.result.channels == 1 && phases_ == 1;
+  }
+
   // The top row of the kernel, if it suits a Stencil.
   void list_stencil_steps() {
     const int64_t height = problem_.kernel[2], width = problem_.kernel[3];
-    const bool suits = direction_.data.channels == 1 && direction_.result.channels == 1 && phases_ == 1 &&
-                       height > 1 && height % 2 == 1 && height <= kTallestStencil;
+    const bool suits = is_depthwise() && height > 1 && height % 2 == 1 && height <= kTallestStencil;
     if (!suits) return;
     const int64_t top = direction_.transposed ? height - 1 : 0, down = direction_.transposed ? -1 : 1;
     for (int64_t row = 1; row < height; ++row) {
@@ -131,14 +139,6 @@ class Sweep {
     for (const Step& step : steps_[0]) {
       if (step.weight / width % height == top) stencil_steps_.push_back(step);
     }
-  }
-
-  void multiply(const Correlation& correlation, const Tile& tile) const {
-    const int64_t rows = divide_up(tiling_.span(tile), tiling_.row_pitch()), width = problem_.kernel[3];
-    if (stencil_steps_.empty() || rows < kStencilRows) return routines_.correlate(correlation);
-    routines_.stencil({correlation.weights, direction_.transposed ? -width : width, problem_.kernel[2],
-                       correlation.data, rows, tile.size[3], tiling_.row_pitch(), stencil_steps_.data(),
-                       static_cast<int64_t>(stencil_steps_.size()), correlation.sums});
   }
 
   // The weights between some channels of the result and of the data, and the pitch of their rows.
@@ -157,6 +157,41 @@ class Sweep {
     transfer_.stage(transfer_.rows(segment, outer.end - outer.begin, pitch, weight_pitch_), weight, first,
                     staged);
     return {staged, direction_.transposed ? taps_ : weight_pitch_};
+  }
+
+  void compute_depthwise(const Tile& tile, Range groups, const char* data, const char* weight, char* result,
+                         Workspace& workspace) const {
+    const Activations &from = direction_.data, &to = direction_.result;
+    const int64_t pitch = tiling_.channel_pitch(), together = divide_up(kDepthwiseFloats, pitch);
+    float* const staged = workspace.data.reserve(together * pitch);
+    float* const sums = workspace.sums.reserve(together * sum_pitch_);
+    float* const weights = workspace.factors.reserve(together * taps_);
+    std::fill_n(staged, together * pitch, 0.0f);
+    tiling_.data_segments(tile, workspace.data_segments);
+    tiling_.grid_segments(tile, result_view_, direction_.phases[0].offset, workspace.grid_segments[0]);
+    const int64_t vectors = tiling_.vectors(tile), steps = steps_[0].size();
+    const int64_t rows = divide_up(tiling_.span(tile), tiling_.row_pitch()), width = problem_.kernel[3];
+
+    for (int64_t group = groups.begin; group < groups.end; group += together) {
+      const int64_t count = smaller(together, groups.end - group);
+      const Segment all_taps = {0, 0, count * taps_};
+      transfer_.stage(transfer_.rows(all_taps, 1, 0, 0), weight, group * taps_, weights);
+      transfer_.stage(transfer_.channels(workspace.data_segments, data_view_, from, count, pitch), data,
+                      group * from.channel_pitch(), staged);
+      for (int64_t i = 0; i < count; ++i) {
+        if (stencil_steps_.empty() || rows < kStencilRows) {
+          routines_.correlate({weights + i * taps_, 0, 1, staged + i * pitch, vectors, steps_[0].data(),
+                               steps, sums + i * sum_pitch_, sum_pitch_, false});
+        } else {
+          routines_.stencil({weights + i * taps_, direction_.transposed ? -width : width, problem_.kernel[2],
+                             staged + i * pitch, rows, tile.size[3], tiling_.row_pitch(),
+                             stencil_steps_.data(), static_cast<int64_t>(stencil_steps_.size()),
+                             sums + i * sum_pitch_});
+        }
+      }
+      transfer_.unstage(transfer_.channels(workspace.grid_segments[0], result_view_, to, count, sum_pitch_),
+                        sums, result, group * to.channel_pitch());
+    }
   }
 
   void compute(const Tile& tile, Range groups, Range rows, const char* data, const char* weight, char* result,
@@ -190,9 +225,9 @@ class Sweep {
               weight, group, {row, end}, {channel, channel + channels}, vectors <= kFewVectors, weights);
           for (int64_t phase = 0; phase < phases_; ++phase) {
             const int64_t steps = channels * direction_.phases[phase].taps.size();
-            multiply({block, pitch, end - row, staged, vectors, steps_[phase].data(), steps,
-                      sums + phase * phase_pitch + (row - rows.begin) * sum_pitch_, sum_pitch_, channel > 0},
-                     tile);
+            routines_.correlate({block, pitch, end - row, staged, vectors, steps_[phase].data(), steps,
+                                 sums + phase * phase_pitch + (row - rows.begin) * sum_pitch_, sum_pitch_,
+                                 channel > 0});
           }
           if (channel + channels < from.channels) continue;
           for (int64_t phase = 0; phase < phases_; ++phase) {
@@ -256,6 +291,7 @@ Direction backward(const Problem& problem) {
 
 void convolve(const Problem& problem, const char* x, const char* weight, char* y, const Routines& routines,
               const Workers& workers) {
+  if (convolve_by_winograd(problem, x, weight, y, routines, workers)) return;
   Sweep(problem, forward(problem), routines, workers).run(x, weight, y);
 }
 

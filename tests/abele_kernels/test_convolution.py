@@ -53,6 +53,35 @@ def test_work_that_is_cut_into_blocks(monkeypatch, name, dtype):
     assert_matches_torch(monkeypatch, LARGE_CASES[name], dtype, NATIVE_KERNELS)
 
 
+WINOGRAD_CASES = {
+    "odd image": case((3, 33, 13, 17), 101, 3, before=1),
+    "many tiles": case((2, 32, 40, 250), 32, 3, before=(0, 2), after=(-1, 1)),
+    "groups": case((5, 64, 6, 6), 70, 3, before=1, groups=2),
+    "causal": case((2, 40, 1001), 50, 3, before=2, after=0),
+    "flat": case((1, 32, 30, 21), 32, (1, 3), stride=(2, 1), before=1),
+    "volume": case((1, 32, 9, 7, 8), 35, (2, 3, 3), stride=(2, 1, 1), dilation=(3, 1, 1), before=1),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("name", WINOGRAD_CASES)
+def test_winograd_s_method_keeps_infinities_and_masks_exact(native_kernel, name, dtype):
+    layer = WINOGRAD_CASES[name]
+    x, weight, dy = layer.operands(dtype)
+    compute = jax.jit(lambda x, weight: convolve(x, weight, layer.y[2:], layer.geometry))
+
+    def check():
+        np.testing.assert_array_equal(compute(x, weight), layer.in_torch(x, weight, dy)[0])
+
+    weight[weight == 0] = 1
+    check()
+    x.flat[x.size // 3] = np.inf
+    check()
+    x[...], weight[...] = np.random.default_rng(0).standard_normal(x.shape), 0
+    weight.reshape(len(weight), -1)[:, 1] = 1
+    check()
+
+
 @pytest.mark.parametrize("stride", [1, 2, 3])
 def test_float16_is_rounded_once_to_nearest_even(native_kernel, stride):
     every = np.arange(2**16, dtype=np.uint16).view(np.float16)
