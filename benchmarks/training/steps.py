@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from popxl._compiler.analysis import analyse
 
 import popxl
 from benchmarks.measure import Result, in_turns, peak_bytes, timer
@@ -15,6 +14,7 @@ from benchmarks.training import abele_steps, torch_steps
 from benchmarks.training.networks import FEED_FORWARD, GPT2_SMALL, Network
 from benchmarks.training.programs import running, streamed
 from popxl import Tensor, ops
+from popxl.analysis import analyse
 
 HALF_TARGET = 1 / 1.15
 # Long enough for the activations to outweigh a layer's gradients, with a head too small to matter.
@@ -96,7 +96,7 @@ def feed_forward(rounds: int) -> Iterator[Result]:
 def recomputation(rounds: int) -> Iterator[Result]:
     def megabytes(recompute: bool) -> float:
         build = partial(abele_steps.step, RECOMPUTED, "float32", recompute=recompute)
-        return analyse(streamed(build, *RECOMPUTED.batch())[0], False).memory["Temporaries"] / 1e6
+        return analyse(streamed(build, *RECOMPUTED.batch())[0]).memory["Temporaries"] / 1e6
 
     ours, kept = megabytes(True), megabytes(False)
     work = f"`recompute_graph`, temporaries of {RECOMPUTED.layers} GPT-2 layers on {RECOMPUTED.rows} tokens"

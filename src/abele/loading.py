@@ -77,7 +77,9 @@ def load(
     def opened(name: str) -> Variant:
         files = open_quantised(name, progress) if quantize else open_float(name, progress, widest.bits)
         weights = files.weights if quantize else HeldFloats(files.weights, widest, keeps_halves=dtype is None)
-        network = Network(files.architecture, weights, None, int8_activations, replicas)
+        network = Network(
+            files.architecture, weights, None, int8_activations and weights.is_quantised, replicas
+        )
         if not quantize:
             require_memory(network.weight_bytes, name)
         return Variant(network, files)

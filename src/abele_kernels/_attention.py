@@ -32,6 +32,7 @@ def cached_attention(
     window: int | None = None,
     soft_cap: float | None = None,
     alibi_slopes: Array | None = None,
+    may_round: bool = False,
 ) -> jax.Array:
     """`softmax(q @ k.T / sqrt(D)) @ v`, where token `t` sees positions 0 to `start + t` of one layer.
 
@@ -48,6 +49,7 @@ def cached_attention(
         window: How many positions a token sees, with its own.
         soft_cap: The scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`.
         alibi_slopes: `(H,)`. Last, a score loses its head's slope times the distance from key to query.
+        may_round: Lets many tokens multiply 16-bit integers, which is faster and about as exact as float16.
 
     Returns:
         float32 `(T, H, D)`.
@@ -63,7 +65,15 @@ def cached_attention(
         )
     cache, places = one_page(keys, values, index("start", start), len(q))
     return paged_attention(
-        q, cache, places, layer, scale=scale, window=window, soft_cap=soft_cap, alibi_slopes=alibi_slopes
+        q,
+        cache,
+        places,
+        layer,
+        scale=scale,
+        window=window,
+        soft_cap=soft_cap,
+        alibi_slopes=alibi_slopes,
+        may_round=may_round,
     )
 
 
@@ -84,7 +94,6 @@ def paged_attention(
 
     Padding costs nothing, and gives zeros. Native code has one routine for up to `most_streamed` tokens of a
     sequence, and one for more. In either, a token's result does not depend on the others, bit for bit.
-    With `may_round` the second may multiply 16-bit integers, which is faster and about as exact as float16.
     """
     if q.dtype != np.float32:
         raise TypeError(f"q must be float32, not {q.dtype}.")

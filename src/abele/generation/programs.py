@@ -113,7 +113,7 @@ def _last_hidden_state(
             x = _with_padding(x, slots, 0)
         return product(layer, role, x, experts)
 
-    attention = PagedAttention(tensors, is_step, network.int8_activations and network.is_quantised)
+    attention = PagedAttention(tensors, is_step, network.int8_activations)
     stages = Stages(network, tensors, attention, project)
     positions = stages.positions(tensors["positions"], tensors["lengths"])
     x = stages.embed(tensors["tokens"], positions)

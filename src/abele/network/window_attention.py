@@ -12,7 +12,7 @@ import popxl
 from abele.architectures.attention import AttentionSpec
 from abele_kernels import cached_attention
 from popxl import Tensor, ops
-from popxl.extend import GradOp, Primitive, with_harmless_maxima
+from popxl.extend import GradOp, Op, Primitive, Scope, with_harmless_maxima
 
 _FEWEST_BLOCK_TOKENS = 64
 _MOST_BLOCKS = 8
@@ -48,20 +48,12 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 
 def _attend(
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    slopes: jax.Array,
-    *,
-    has_alibi: bool,
-    scale: float,
-    window: int | None,
-    soft_cap: float | None,
+    scope: Scope, op: Op, queries: jax.Array, keys: jax.Array, values: jax.Array, slopes: jax.Array
 ) -> jax.Array:
-    cache = keys.swapaxes(0, 1)[None], values.swapaxes(0, 1)[None]
-    alibi = slopes if has_alibi else None
+    cache, options = (keys.swapaxes(0, 1)[None], values.swapaxes(0, 1)[None]), dict(op.attrs)
+    alibi = slopes if options.pop("has_alibi") else None
     return cached_attention(
-        queries, *cache, 0, 0, scale=scale, window=window, soft_cap=soft_cap, alibi_slopes=alibi
+        queries, *cache, 0, 0, alibi_slopes=alibi, may_round=scope.int8_activations, **options
     )
 
 
@@ -123,4 +115,6 @@ def _grad(op: GradOp, dy: Tensor) -> list[Tensor | None]:
 
 
 _GRADIENTS = Primitive("CausalAttentionGrad", lambda *inputs, **_: [t.spec for t in inputs[:3]], _gradients)
-_ATTENTION = Primitive("CausalAttention", lambda queries, *_, **__: queries.spec, _attend, grad=_grad)
+_ATTENTION = Primitive(
+    "CausalAttention", lambda queries, *_, **__: queries.spec, _attend, grad=_grad, contextual=True
+)
