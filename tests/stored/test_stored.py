@@ -20,11 +20,13 @@ from abele.finetuning.trainer import State
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("adapter", [None, HERE / "adapter-1"], ids=["model-1", "adapter-1"])
-def test_a_quantised_model_and_its_adapter_give_the_same_logits(adapter, tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_a_quantised_model_and_its_adapter_give_the_same_logits(version, is_adapted, tmp_path, monkeypatch):
     monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path))
-    expected = json.loads(((adapter or HERE / "model-1") / "expected.json").read_text())
-    logits = abele.load(HERE / "model-1", adapter=adapter).logits(expected["tokens"])
+    model, adapter = HERE / f"model-{version}", HERE / f"adapter-{version}" if is_adapted else None
+    expected = json.loads(((adapter or model) / "expected.json").read_text())
+    logits = abele.load(model, adapter=adapter).logits(expected["tokens"])
     np.testing.assert_allclose(logits[-1, :32], expected["logits"], atol=1e-4)
 
 
@@ -47,6 +49,14 @@ def test_a_run_on_a_float_model_goes_on_but_not_on_another(tmp_path, monkeypatch
         resume(HERE / "model-1")
     report = resume(home / "model")
     assert (report.resumed_from, report.losses[:2]) == (2, [6.277984619140625, 5.751008033752441])
+
+
+def test_a_run_of_version_2_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("ABELE_CACHE_DIR", str(tmp_path / "cache"))
+    output = shutil.copytree(HERE / "adapter-2", tmp_path / "adapter")
+    settings = {"model": HERE / "model-2", "steps": 3, "rank": 1, "learning_rate": 0.02}
+    report = abele.finetune(HERE / "run-1" / "text.txt", output=output, **settings)
+    assert (report.resumed_from, report.losses[:2]) == (2, [6.6844353675842285, 6.549597263336182])
 
 
 def test_a_checkpoint_gives_its_values_and_its_step():
