@@ -146,8 +146,10 @@ def second_turn(servers: dict[str, Server], text: str, words: int, rounds: int) 
 
 
 def speculation(servers: dict[str, Server], tokens: int, rounds: int) -> Iterator[Result]:
+    file = f"\n\n```python\n{_EDITED}```"
     tasks = [
-        ("Editing a file", f"Copy this file, with `items` renamed to `rows`:\n\n```python\n{_EDITED}```", 2),
+        ("Editing one line of a file", f"Copy this file, with `price_of` renamed to `cost_of`:{file}", 2),
+        ("Editing most of its lines", f"Copy this file, with `items` renamed to `rows`:{file}", 2),
         ("Free prose", "Write a long essay on the history of lighthouses.", 0.97),
     ]
     ours, peer = servers.values()

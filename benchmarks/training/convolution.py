@@ -117,14 +117,14 @@ def _milliseconds(layer: Layer, operands: Sequence[np.ndarray], rounds: int) -> 
 
 def results(rounds: int) -> Iterator[Result]:
     for work, count in (("conv", 2), ("conv with gradients", 3)):
-        speeds, half_speeds = [], {}
+        speeds, half_speeds, (least, mean) = [], {}, (1, 1.3) if count == 2 else (0.6, 1)
         for name, layer in LAYERS.items():
             times = _milliseconds(layer, layer.operands()[:count], rounds)
             ours, peer = times["float32"], times["PyTorch"]
             speeds.append(peer / ours)
             half_speeds[name] = ours / times["float16"]
-            yield Result(f"{work}, {name}", f"{ours:.3g} ms", f"PyTorch: {peer:.3g} ms", speeds[-1], 0.6)
-        yield Result(f"{work}, geometric mean", "", "PyTorch", statistics.geometric_mean(speeds), 1)
+            yield Result(f"{work}, {name}", f"{ours:.3g} ms", f"PyTorch: {peer:.3g} ms", speeds[-1], least)
+        yield Result(f"{work}, geometric mean", "", "PyTorch", statistics.geometric_mean(speeds), mean)
         worst = min(half_speeds, key=half_speeds.__getitem__)
         yield Result(f"{work} in float16, at worst ({worst})", "", "float32", half_speeds[worst], 1 / 1.15)
 

@@ -49,3 +49,12 @@ static inline simde__m512i emulated_cvtepi8_epi32(__m128i bytes) {
   return simde_mm512_loadu_si512(parts);
 }
 #endif
+
+#ifndef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+static inline simde__m512i emulated_cvtepu16_epi32(__m256i words) {
+  const __m256i parts[] = {_mm256_cvtepu16_epi32(_mm256_extracti128_si256(words, 0)),
+                           _mm256_cvtepu16_epi32(_mm256_extracti128_si256(words, 1))};
+  return simde_mm512_loadu_si512(parts);
+}
+#endif
