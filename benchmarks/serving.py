@@ -147,8 +147,9 @@ def second_turn(servers: dict[str, Server], text: str, words: int, rounds: int) 
 
 def speculation(servers: dict[str, Server], tokens: int, rounds: int) -> Iterator[Result]:
     file = f"\n\n```python\n{_EDITED}```"
+    rename = "Rename `price_of` to `cost_of`, and print the whole file again, with all six functions."
     tasks = [
-        ("Editing one line of a file", f"Copy this file, with `price_of` renamed to `cost_of`:{file}", 2),
+        ("Editing one function of a file", f"{file.lstrip()}\n\n{rename}", 2),
         ("Editing most of its lines", f"Copy this file, with `items` renamed to `rows`:{file}", 2),
         ("Free prose", "Write a long essay on the history of lighthouses.", 0.97),
     ]
