@@ -113,7 +113,8 @@ def paged_attention(
         *places,
         index("layer", layer),
         kernel=cpu_kernel() if depth <= _MAX_NATIVE_DEPTH else PLAIN_JAX,
-        routines=(("most_streamed", np.int64(most_streamed)), ("may_round", may_round)),
+        most_streamed=np.int64(most_streamed),
+        may_round=may_round,
         scale=np.float32(1 / math.sqrt(depth) if scale is None else scale),
         soft_cap=np.float32(soft_cap or 0),
         window=np.int64(min(window or _NO_WINDOW, _NO_WINDOW)),
@@ -121,13 +122,16 @@ def paged_attention(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("kernel", "routines", "scale", "soft_cap", "window"), inline=True
+    jax.jit,
+    static_argnames=("kernel", "most_streamed", "may_round", "scale", "soft_cap", "window"),
+    inline=True,
 )
 def _attend(
-    *operands: jax.Array, kernel: str, routines: tuple[tuple[str, Any], ...], **scoring: Any
+    *operands: jax.Array, kernel: str, most_streamed: int, may_round: bool, **scoring: Any
 ) -> jax.Array:
     plain = functools.partial(_attend_by_blocks, **scoring)
-    return dispatch(operands, plain, _native.CACHED_ATTENTION, kernel, **dict(routines), **scoring)
+    options = {"most_streamed": most_streamed, "may_round": may_round, **scoring}
+    return dispatch(operands, plain, _native.CACHED_ATTENTION, kernel, **options)
 
 
 def _attend_by_blocks(*operands: jax.Array, scale: float, soft_cap: float, window: int) -> jax.Array:
