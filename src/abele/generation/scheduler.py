@@ -147,8 +147,8 @@ class Scheduler:
         return most if self._cache.pages.reserve(_slot_of(request), length + most - 1) else 1
 
     def _steps_for(self, engine: Engine, batch: Sequence[Request]) -> int:
-        """Several steps in one run save time, but keep every other request waiting."""
-        if len(batch) < len(self.running) or any(request.wants_logprobs for request in batch):
+        """Several steps in one run save time, but keep other requests, and a first token, waiting."""
+        if len(batch) < len(self.running) or any(r.wants_logprobs or not r.generated for r in batch):
             return 1
         patience = (r.speculator.patience(len(r.tokens)) for r in batch if r.speculator)
         steps = min([max(1, engine.most_steps // len(batch)), *patience])

@@ -22,6 +22,12 @@ def test_the_next_turn_and_a_shared_start_read_only_their_new_tokens(model, smal
         assert (reply.cached_tokens, reply.token_ids) == (cached, greedy(small.reference, tokens, 9))
 
 
+def test_the_first_token_does_not_wait_for_later_ones(model):
+    reply = Submitted(model, [1, 2, 3], max_tokens=9, speculate=False, **GREEDY)
+    reply.result()
+    assert [len(event.tokens) for event in reply.events if isinstance(event, Piece)][:2] == [1, 8]
+
+
 def test_a_prompt_that_comes_several_times_at_once_is_read_once(model):
     replies = model.generate(["Four of a kind. " * 9] * 4, max_tokens=2)
     assert [reply.prompt_tokens - reply.cached_tokens for reply in replies[1:]] == [1, 1, 1]
