@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,8 +59,7 @@ def trusted_kernel(form: Form, decompress: Kernel) -> Kernel | None:
     with _record.lock:
         if not _record.has_failed and sample not in _record.passed:
             # The caller may be tracing, perhaps under a mesh. JAX keeps such state for each thread.
-            with ThreadPoolExecutor(1) as outside:
-                trial = outside.submit(_try, sample, decompress, jax.default_device.value)
+            trial = _in_new_thread(functools.partial(_try, sample, decompress, jax.default_device.value))
             if error := trial.exception():
                 _record.has_failed = True
                 reason = str(error).strip().partition("\n")[0]
@@ -73,6 +72,20 @@ def trusted_kernel(form: Form, decompress: Kernel) -> Kernel | None:
             else:
                 _record.passed[sample] = trial.result()
         return None if _record.has_failed else _record.passed[sample]
+
+
+def _in_new_thread(work: Callable[[], Kernel]) -> Future[Kernel]:
+    """A pool would refuse the work once the main thread had ended."""
+    outcome: Future[Kernel] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run).start()
+    return outcome
 
 
 def _load() -> Kernel:

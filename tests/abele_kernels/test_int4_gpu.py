@@ -1,5 +1,6 @@
 """The Pallas kernel: its values in interpret mode, its lowering for CUDA, and its trial. None needs a GPU."""
 
+import concurrent.futures.thread
 import functools
 import sys
 
@@ -146,6 +147,12 @@ def test_a_bad_kernel_gives_way_to_plain_jax_with_one_message(monkeypatch, kerne
         assert kernel_name() == "xla"
     assert sum(message.category is RuntimeWarning for message in messages) == 1
     assert "custom_call" not in text and "dot_general" in text
+
+
+def test_the_trial_runs_after_the_main_thread_has_ended(monkeypatch, trial_passes):
+    pretend_gpu(monkeypatch)
+    monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)
+    assert kernel_name() == "gpu"
 
 
 def test_one_wrong_form_ends_the_use_of_those_that_passed(monkeypatch):

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
 
 from popxl import dtypes
 from popxl._compiler import random_bits
@@ -81,7 +80,7 @@ RANDOM_UNIFORM = Primitive(
 RANDOM_NORMAL = Primitive(
     "RandomNormal",
     _drawn_spec,
-    lambda seed, shape, dtype, mean, std: mean + std * ndtri(_drawn(seed, shape, dtype)),
+    lambda seed, shape, dtype, mean, std: mean + std * jax.scipy.special.ndtri(_drawn(seed, shape, dtype)),
 )
 MODIFY_RANDOM_SEED = Primitive("ModifyRandomSeed", _derived_seed_spec, _derived_seed)
 
