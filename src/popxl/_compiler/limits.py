@@ -1,11 +1,12 @@
 """Refusing programs that are past what NumPy, XLA or Python can take, before those fail obscurely."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from popxl._ir.graph import Graph
-from popxl._ir.tensor import Tensor
+from popxl._ir.spec import Shape
 from popxl.errors import popart_exception
 
 # NumPy has 64, and a stream's array needs one for transfers and one for replicas.
@@ -20,11 +21,14 @@ def check(graphs: list[Graph], replicas: int) -> None:
     """Raise if a program, whose graphs each come after those that they call, is past a limit."""
     inlined: dict[Graph, int] = {}
     for graph in graphs:
-        for tensor in graph.tensors:
-            if fault := _fault(tensor, replicas):
+        shapes = {tensor._shape for tensor in graph.tensors}
+        for tensor in graph.tensors if any(_fault(shape, replicas) for shape in shapes) else ():
+            # An op that makes a negative length from its inputs says why when it is lowered.
+            is_computed = bool(tensor._producer and tensor._producer.inputs)
+            if fault := _fault(tensor.shape, replicas, may_be_negative=is_computed):
                 origin = f"\n{tensor._producer.describe()}" if tensor._producer else ""
                 raise popart_exception(f"{tensor} {fault}.{origin}")
-        inlined[graph] = sum(1 + sum(inlined[callee] for callee in op.graphs) for op in graph._ops)
+        inlined[graph] = len(graph._ops) + sum(inlined[callee] for op in graph._ops for callee in op.graphs)
         if inlined[graph] > _MOST_INLINED_OPS:
             raise popart_exception(
                 f"{graph} has {inlined[graph]:,} ops once its calls are written out, and the limit is "
@@ -32,14 +36,13 @@ def check(graphs: list[Graph], replicas: int) -> None:
             )
 
 
-def _fault(tensor: Tensor, replicas: int) -> str | None:
-    if tensor.rank > _MOST_AXES:
-        return f"has {tensor.rank} axes, and the limit is {_MOST_AXES}"
-    # An op that makes such a result from its inputs says why when it is lowered.
-    if min(tensor.shape, default=0) < 0 and not (tensor._producer and tensor._producer.inputs):
+def _fault(shape: Shape, replicas: int, may_be_negative: bool = False) -> str | None:
+    if len(shape) > _MOST_AXES:
+        return f"has {len(shape)} axes, and the limit is {_MOST_AXES}"
+    if min(shape, default=0) < 0 and not may_be_negative:
         return "has an axis of negative length"
-    if tensor.nelms * replicas > _MOST_ELEMENTS:
-        return f"has {tensor.nelms * replicas:,} elements on all replicas, and the limit is 2**48"
+    if (elements := math.prod(shape) * replicas) > _MOST_ELEMENTS:
+        return f"has {elements:,} elements on all replicas, and the limit is 2**48"
     return None
 
 

@@ -19,6 +19,7 @@ from popxl._compiler.replicas import Replicas
 from popxl._compiler.rounding import round_update
 from popxl._compiler.shortcuts import Shortcuts
 from popxl._compiler.storage import Storage
+from popxl._compiler.stretches import Stretch, with_stretches
 from popxl._ir.deferred import Deferred, Value, dense
 from popxl._ir.effects import Effects, is_passed_in, rounds_stochastically
 from popxl._ir.graph import Graph
@@ -57,7 +58,7 @@ class Scope:
     active: jax.Array | None = None
     int8_activations: bool = False
     differentiable: bool = False
-    _functions: dict[Graph, Callable[..., Any]] = field(default_factory=dict)
+    _functions: dict[Graph | Stretch, Callable[..., Any]] = field(default_factory=dict)
     _shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     def count(self, counter: Counter, condition: jax.Array | bool = True) -> None:
@@ -126,11 +127,18 @@ class Scope:
 
     def run(self, graph: Graph, given: dict[Tensor, Value]) -> Storage:
         """Lower the ops of `graph` here, starting from the `given` values."""
+        sees_every_op = OBSERVER.get() or isinstance(self.effects, finite.CheckedEffects)
+        return self._run(graph._ops if sees_every_op else with_stretches(graph), given)
+
+    def _run(self, ops: Sequence[Op | Stretch], given: dict[Tensor, Value]) -> Storage:
         storage = Storage(
             lambda t: given[t] if t in given else self._unproduced(t),
             lambda view, operands: self._evaluate(view, operands)[0],
         )
-        for op in graph._ops:
+        for op in ops:
+            if isinstance(op, Stretch):
+                self._run_stretch(op, storage)
+                continue
             try:
                 with jax.named_scope(label(op)):
                     self._run_op(op, storage)
@@ -139,6 +147,20 @@ class Scope:
             except Exception as error:
                 raise _LocatedError(f"{error}\n{op.describe()}") from error
         return storage
+
+    def _run_stretch(self, stretch: Stretch, storage: Storage) -> None:
+        original = stretch.original or stretch
+        if original not in self._functions:
+            scope = replace(self, state={}, active=None)
+
+            def repeated(inputs: list[Value]) -> list[Value]:
+                inner = scope._run(original.ops, dict(zip(original.inputs, inputs, strict=True)))
+                return [inner.read(t) for t in original.outputs]
+
+            self._functions[original] = jax.jit(repeated)
+        results = self._functions[original]([storage.read(t) for t in stretch.inputs])
+        for tensor, value in zip(stretch.outputs, results, strict=True):
+            storage.define(tensor, value)
 
     def _run_op(self, op: Op, storage: Storage) -> None:
         operands = [storage.read(t) for t in op.inputs]

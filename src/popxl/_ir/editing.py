@@ -43,7 +43,6 @@ def copy_op(op: Op, graph: Graph, copies: dict[Tensor, Tensor]) -> Op:
         attrs=dict(op.attrs),
         hints=dict(op.hints),
         outputs=[],
-        marked=set(op.marked),
     )
     for tensor in op.outputs:
         copies[tensor] = copy.add_output(tensor.spec, tensor.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from popxl._ir.context import CONTEXT, Ir
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from popxl._ir.op import Op
 
 _hook_handles = count()
+_NAME = attrgetter("_name")
 
 
 class Graph:
@@ -94,12 +96,12 @@ class Graph:
     @property
     def variables(self) -> tuple[Variable, ...]:
         """The variables, sorted by id. Only the main graph has any."""
-        return tuple(t for _, t in sorted(self._tensors.items()) if isinstance(t, Variable))
+        return tuple(sorted((t for t in self._tensors.values() if isinstance(t, Variable)), key=_NAME))
 
     @property
     def constants(self) -> tuple[Constant, ...]:
         """The constants, sorted by id."""
-        return tuple(t for _, t in sorted(self._tensors.items()) if isinstance(t, Constant))
+        return tuple(sorted((t for t in self._tensors.values() if isinstance(t, Constant)), key=_NAME))
 
     @property
     def called_graphs(self) -> tuple[Graph, ...]:
@@ -134,9 +136,9 @@ class Graph:
 
     def _append(self, op: Op) -> None:
         self._ops.append(op)
-        for callee in dict.fromkeys(op.graphs):
+        for callee in op.graphs and dict.fromkeys(op.graphs):
             callee._call_sites.append(op)
-        for hook in list(self._hooks.values()):
+        for hook in self._hooks and list(self._hooks.values()):
             hook(op)
 
     def _add_output(self, tensor: Tensor) -> None:

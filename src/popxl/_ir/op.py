@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from popxl._ir.primitive import Primitive
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Op:
     id: int
     primitive: Primitive
@@ -34,7 +34,7 @@ class Op:
     source: Source
     outputs: list[Tensor] = field(default_factory=list)
     # For a call site, the indices of the inputs that are marked as modified.
-    marked: set[int] = field(default_factory=set)
+    marked: frozenset[int] = frozenset()
     # The op as PopART shows one to a program's hooks. `_compat` supplies it.
     facade: ClassVar[Callable[[Op], Any]]
 

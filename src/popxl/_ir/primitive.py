@@ -85,7 +85,7 @@ class Primitive:
         """Add an op to the current graph. `name` names its outputs. Graphs among `keywords` are called."""
         graph = CONTEXT.graph
         source = CONTEXT.current_source()
-        named = {key: value for key, value in keywords.items() if isinstance(value, Tensor)}
+        named, attrs, graphs = _sorted_by_role(keywords)
         inputs = [*operands, *named.values()]
         placement = CONTEXT.placement
         try:
@@ -96,8 +96,6 @@ class Primitive:
             locate(error, self.name, [t for t in inputs if isinstance(t, Tensor)], source)
             raise
 
-        attrs = {key: value for key, value in keywords.items() if key not in named}
-        graphs = tuple(value for value in attrs.values() if isinstance(value, Graph))
         if graphs:
             placement = placement._replace(binding=False)
         op = Op(
@@ -108,7 +106,7 @@ class Primitive:
             inputs=inputs,
             keywords=tuple(named),
             attrs=attrs,
-            hints=dict(hints or {}),
+            hints=dict(hints) if hints else {},
             graphs=graphs,
             placement=placement,
             source=source,
@@ -141,6 +139,15 @@ class Primitive:
     ) -> Primitive:
         """The form of this primitive whose output shares the storage of its inputs."""
         return replace(self, name=f"{self.name}Inplace", write_back=write_back, grad=grad)
+
+
+def _sorted_by_role(keywords: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any], tuple[Graph, ...]]:
+    """The keywords that are inputs, those that are attributes, and the graphs among those."""
+    if not keywords:
+        return {}, {}, ()
+    named = {key: value for key, value in keywords.items() if isinstance(value, Tensor)}
+    attrs = {key: value for key, value in keywords.items() if key not in named}
+    return named, attrs, tuple(value for value in attrs.values() if isinstance(value, Graph))
 
 
 def _names_after(t: Tensor, suffix: str, count: int) -> list[str]:

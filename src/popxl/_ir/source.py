@@ -1,5 +1,6 @@
 """Finding the line of the user's program that is building an op."""
 
+import functools
 import os
 import sys
 from types import FrameType
@@ -19,6 +20,9 @@ class Source(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line} in {self.function}"
 
 
+_shared_source = functools.lru_cache(4096)(Source)
+
+
 def user_source(skip: int = 0) -> Source:
     """The innermost frame outside popxl and its addons, or the one `skip` such frames further out."""
     frame: FrameType = sys._getframe(1)
@@ -29,4 +33,4 @@ def user_source(skip: int = 0) -> Source:
                 break
             skip -= 1
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return _shared_source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)

@@ -7,9 +7,13 @@ from popxl import dtypes
 
 Shape = tuple[int, ...]
 
+_ONLY_INTS = frozenset([int])
+
 
 def as_shape(extents: Iterable[int] | None) -> Shape:
     """A tuple of Python ints; empty for None."""
+    if type(extents) is tuple and _ONLY_INTS.issuperset(map(type, extents)):
+        return extents
     return () if extents is None else tuple(map(int, extents))
 
 

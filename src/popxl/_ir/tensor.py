@@ -47,7 +47,8 @@ class Tensor(TensorOperators):
             raise TypeError(f"A tensor needs a popxl dtype, such as popxl.float16, not {spec.dtype!r}.")
         tensor = object.__new__(cls)
         tensor._graph, tensor._name, tensor._dtype = graph, name, spec.dtype
-        tensor._shape, tensor._meta_shape = as_shape(spec.shape), as_shape(spec.meta_shape)
+        tensor._shape = as_shape(spec.shape)
+        tensor._meta_shape = () if spec.meta_shape == () else as_shape(spec.meta_shape)
         return tensor
 
     @classmethod

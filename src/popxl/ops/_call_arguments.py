@@ -1,12 +1,15 @@
 """Matching what a caller passes with the inputs of a graph."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from popxl._ir.context import CONTEXT
 from popxl._ir.graph import Graph
 from popxl._ir.tensor import Tensor, Unconnected
 from popxl.errors import popart_exception
+
+_TYPE = attrgetter("_shape", "_dtype", "_meta_shape")
 
 
 def match_arguments(
@@ -55,7 +58,7 @@ def match_arguments(
 def check_like_inputs(graph: Graph, arguments: Sequence[Tensor]) -> None:
     """Require each argument to have the shape, dtype and meta shape of the input that it fills."""
     for index, (wanted, argument) in enumerate(zip(graph._inputs, arguments, strict=False)):
-        if wanted.spec.to_tuple() != argument.spec.to_tuple():
+        if _TYPE(wanted) != _TYPE(argument):
             raise popart_exception(
                 f"Input {index} of {graph}, {wanted.name}, is {wanted.spec}, but is given {argument.name}, "
                 f"which is {argument.spec}."

@@ -40,9 +40,9 @@ def common_dtype(*ts: Tensor) -> dtypes.dtype:
 
 def broadcast(*ts: Tensor, **_: Any) -> TensorSpec:
     """The result of arithmetic on tensors of one dtype. It is a shard if any of them is."""
-    spec = ts[0].spec
-    if all(t._shape == spec.shape and t._dtype is spec.dtype and not t._meta_shape for t in ts):
-        return spec
+    first, last = ts[0], ts[-1]
+    if len(ts) <= 2 and first._shape == last._shape and first._dtype is last._dtype and not last._meta_shape:
+        return first.spec
     meta_shapes = {t.meta_shape for t in ts if t.meta_shape}
     if len(meta_shapes) > 1:
         raise popart_exception(f"The operands are shards of different shapes, {sorted(meta_shapes)}.")

@@ -29,4 +29,4 @@ def pass_operand(site: Op, graph_input: Tensor, operand: Tensor, modified: bool 
     ]
     site.inputs[index] = operand
     if modified:
-        site.marked.add(index)
+        site.marked |= {index}

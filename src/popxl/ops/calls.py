@@ -101,7 +101,7 @@ class CallSiteInfo:
         if not infer_modified_regions or self.parent_to_graph(parent_tensor) in Effects().written(
             self.called_graph
         ):
-            self._site.marked.add(indices[0])
+            self._site.marked |= {indices[0]}
 
     def _input_pairs(self) -> list[tuple[Tensor, Tensor]]:
         return list(zip(self.called_graph._inputs, self._site.inputs, strict=False))
