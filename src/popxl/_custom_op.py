@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import tree
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from popxl import dtypes
 from popxl._ir.gradients import GradOp, derived
@@ -104,7 +103,7 @@ class _Use:
 
     def _lower(self, *arrays: jax.Array) -> list[jax.Array]:
         with jax.enable_x64(self._uses_64_bits):
-            return jaxpr_as_fun(self._traced)(*arrays)
+            return jax.core.eval_jaxpr(self._jaxpr, self._constants, *arrays)
 
     def _infer(self, *tensors: Tensor) -> list[TensorSpec]:
         described = self._call(self._shape, tensors) if self._shape else None
@@ -132,7 +131,7 @@ class _Use:
         with jax.enable_x64(self._uses_64_bits), jax.numpy_rank_promotion("allow"):
             traced, results = trace(*types)
             # JAX keeps a reference to a NumPy array, which the program may yet edit.
-            self._traced = ClosedJaxpr(traced.jaxpr, [jnp.array(constant) for constant in traced.consts])
+            self._jaxpr, self._constants = traced.jaxpr, [jnp.array(constant) for constant in traced.consts]
         return results
 
     def _given_gradient(self, op: GradOp, *dys: Tensor | None) -> list[Tensor | None]:

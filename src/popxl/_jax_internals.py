@@ -11,7 +11,6 @@ from types import FunctionType
 from typing import Any
 
 import jax
-from jax.extend.backend import register_backend_factory
 
 
 def forget_traces() -> None:
@@ -77,4 +76,5 @@ def listen_for_collectives(address: str) -> None:
     client = import_module("jax._src.distributed").global_state.client
     gloo = import_module("jax._src.lib")._jax.make_gloo_tcp_collectives(client, hostname=address)
     make_client = import_module("jax._src.xla_bridge").make_cpu_client
-    register_backend_factory("cpu", lambda: make_client(gloo), priority=0, fail_quietly=False)
+    register = import_module("jax.extend.backend").register_backend_factory
+    register("cpu", lambda: make_client(gloo), priority=0, fail_quietly=False)

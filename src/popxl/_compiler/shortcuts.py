@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from popxl._ir.deferred import Value
 from popxl._ir.op import Op
@@ -41,6 +40,9 @@ class Shortcuts:
 
 
 def _single_primitive(op: Op, evaluate: Evaluate) -> Callable[..., Any] | None:
+    # It is slow to import, and a program from the cache is never traced.
+    from jax.extend.core import jaxprs_in_params
+
     types = [jax.ShapeDtypeStruct(t.shape, t.dtype.on_device) for t in op.inputs]
     jaxpr = jax.make_jaxpr(lambda *operands: evaluate(op, list(operands)))(*types).jaxpr
     if len(jaxpr.eqns) != 1:

@@ -1,4 +1,4 @@
-"""Finding the stretches of a long graph that repeat, as an unrolled loop's do, so that each is traced once."""
+"""Finding the stretches that a long graph repeats, as an unrolled loop does, so that each is traced once."""
 
 from __future__ import annotations
 

@@ -1,16 +1,21 @@
 """The facts about a traced program that decide XLA's options, read from its jaxpr."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 from abele_kernels.backends import Traits
 
-_CONTROL_FLOW = {primitives.while_p, primitives.scan_p, primitives.cond_p}
+# `jax.extend` is slow to import, and a program from the cache is never traced.
+if TYPE_CHECKING:
+    from jax.extend.core import Jaxpr, JaxprEqn
+
+_CONTROL_FLOW = {lax.while_p, lax.scan_p, lax.cond_p}
 _EXTREMA = {
     *(lax.max_p, lax.min_p, lax.clamp_p, lax.reduce_max_p, lax.reduce_min_p, lax.cummax_p, lax.cummin_p),
     *(lax.reduce_window_max_p, lax.reduce_window_min_p, lax.scatter_max_p, lax.scatter_min_p),
@@ -46,7 +51,7 @@ def traits_of(program: Jaxpr, platform: str) -> Traits:
                 traits.has_float_extremum |= any(map(_is_float, equation.outvars))
             if not equation.params:
                 continue
-            is_marked = primitive is primitives.jit_p and equation.params["name"] == _HARMLESS
+            is_marked = equation.params.get("name") == _HARMLESS
             inner = {(called, is_harmless or is_marked) for called in _called(equation, platform)} - seen
             pending += inner
             seen |= inner
@@ -58,6 +63,8 @@ def _is_float(variable: Any) -> bool:
 
 
 def _called(equation: JaxprEqn, platform: str) -> Iterable[Jaxpr]:
+    from jax.extend.core import jaxprs_in_params
+
     # A kernel is called in a branch for each platform, of which only one is compiled.
     if platforms := equation.params.get("branches_platforms"):
         branches = zip(equation.params["branches"], platforms, strict=True)
