@@ -28,6 +28,7 @@ add_library(abele_kernels MODULE
   csrc/norm/handler.cc
   csrc/sampling/handler.cc
   csrc/attention/attend.cc
+  csrc/attention/gradient_handler.cc
   csrc/attention/handler.cc
   csrc/attention/store.cc
   csrc/conv/handler.cc

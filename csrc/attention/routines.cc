@@ -1,3 +1,4 @@
+#include "attention/gradient.h"
 #include "attention/streamed.h"
 #include "attention/tiled.h"
 #include "attention/tiled_words.h"
@@ -20,7 +21,7 @@ constexpr decltype(Routines::tiled_words) tiled_words() {
 template <>
 const Routines& compiled_routines<Routines, Target::kIsa>() {
   static constexpr Routines routines = {Target::kLanes, Streamed<Target>::run, Tiled<Target>::run,
-                                        tiled_words<Target>()};
+                                        tiled_words<Target>(), Gradient<Target>::run};
   return routines;
 }
 

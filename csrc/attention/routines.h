@@ -83,6 +83,21 @@ constexpr int64_t kStreamedPositions = 256;
 constexpr int kTileVectors = 3;
 constexpr int kMostWordQueries = 96;
 
+// The gradients of one head of queries, over a whole sequence. An array "by depth" is (depth, pitch).
+struct Backward {
+  int64_t tokens, depth;
+  int64_t query_pitch, key_pitch, pitch;  // The first two are from one token to the next.
+  Scoring scoring;                        // With this head's slope first.
+  const float *queries, *dy, *keys, *keys_by_depth, *values_by_depth;
+  float* dqueries;
+  float *dkeys, *dvalues;  // By depth. They are added to.
+  float* working;          // (kGradientWorkingRows, pitch)
+};
+
+// The depth and the pitch are multiples of kGradientAlignment.
+constexpr int64_t kGradientAlignment = 16, kGradientQueries = 32,
+                  kGradientWorkingRows = 2 * kGradientQueries + 1;
+
 struct Routines {
   int lanes;
 
@@ -97,6 +112,8 @@ struct Routines {
   // The same in 16-bit integers, for at most kMostWordQueries and a depth of whole pairs of vectors. Null
   // where it would be no faster.
   void (*tiled_words)(const Problem&, int64_t head, Range queries);
+
+  void (*gradient)(const Backward&);
 };
 
 }  // namespace abele::attention

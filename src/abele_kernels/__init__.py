@@ -1,6 +1,7 @@
 """Abele's kernels as JAX functions: native code on a CPU, Pallas on a GPU, and plain JAX elsewhere."""
 
 from abele_kernels._attention import cached_attention, paged_attention
+from abele_kernels._attention_gradients import attention_gradients
 from abele_kernels._convolution import ConvGeometry, conv_data_gradient, conv_weight_gradient, convolve
 from abele_kernels._dense import dense_matmul
 from abele_kernels._int4 import int4_decompress, int4_matmul
@@ -34,6 +35,7 @@ __all__ = [
     "PagedCache",
     "Places",
     "SamplingOptions",
+    "attention_gradients",
     "available_kernels",
     "cached_attention",
     "check_packable",

@@ -15,7 +15,7 @@ from abele_kernels._products import Array
 from abele_kernels._selection import PLAIN_JAX, cpu_kernel, dispatch
 
 # kMaxDepth of csrc/attention/routines.h.
-_MAX_NATIVE_DEPTH = 256
+MAX_NATIVE_DEPTH = 256
 # How many positions plain JAX reads at a time.
 _BLOCK = 512
 _NO_WINDOW = 2**31 - 1
@@ -101,24 +101,29 @@ def paged_attention(
     _, _, cache_heads, _, depth = cache.shape
     if q.ndim != 3 or q.shape[2] != depth or q.shape[1] % cache_heads:
         raise ValueError(f"q must be (T, H, {depth}) with H a multiple of {cache_heads}, not {q.shape}.")
-    if alibi_slopes is not None and np.shape(alibi_slopes) != q.shape[1:2]:
-        raise ValueError(f"alibi_slopes must be ({q.shape[1]},), not {np.shape(alibi_slopes)}.")
-    for name, option in ("window", window), ("soft_cap", soft_cap):
-        if option is not None and not option > 0:
-            raise ValueError(f"{name} must be above 0, or None, not {option}.")
+    check_scoring(q.shape[1], window, soft_cap, alibi_slopes)
     return _attend(
         q,
         np.zeros(0, np.float32) if alibi_slopes is None else jnp.asarray(alibi_slopes, jnp.float32),
         *cache,
         *places,
         index("layer", layer),
-        kernel=cpu_kernel() if depth <= _MAX_NATIVE_DEPTH else PLAIN_JAX,
+        kernel=cpu_kernel() if depth <= MAX_NATIVE_DEPTH else PLAIN_JAX,
         most_streamed=np.int64(most_streamed),
         may_round=may_round,
         scale=np.float32(1 / math.sqrt(depth) if scale is None else scale),
         soft_cap=np.float32(soft_cap or 0),
         window=np.int64(min(window or _NO_WINDOW, _NO_WINDOW)),
     )
+
+
+def check_scoring(heads: int, window: int | None, soft_cap: float | None, alibi_slopes: Array | None) -> None:
+    """Raise if an option of attention is out of its range."""
+    if alibi_slopes is not None and np.shape(alibi_slopes) != (heads,):
+        raise ValueError(f"alibi_slopes must be ({heads},), not {np.shape(alibi_slopes)}.")
+    for name, option in ("window", window), ("soft_cap", soft_cap):
+        if option is not None and not option > 0:
+            raise ValueError(f"{name} must be above 0, or None, not {option}.")
 
 
 @functools.partial(

@@ -14,6 +14,7 @@ PACKED_MATMUL = "abele_packed_matmul_v1"
 PACKED_ROWS = "abele_packed_rows_v1"
 ROUTED_MATMUL = "abele_routed_matmul_v1"
 CACHED_ATTENTION = "abele_cached_attention_v4"
+ATTENTION_GRADIENTS = "abele_attention_gradients_v1"
 STORE_IN_CACHE = "abele_store_in_cache_v2"
 SAMPLE_TOKENS = "abele_sample_tokens_v1"
 RMS_NORM = "abele_rms_norm_v1"
@@ -31,6 +32,7 @@ for _name in (
     PACKED_ROWS,
     ROUTED_MATMUL,
     CACHED_ATTENTION,
+    ATTENTION_GRADIENTS,
     STORE_IN_CACHE,
     SAMPLE_TOKENS,
     RMS_NORM,

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -13,6 +13,8 @@ from jax import lax
 from abele_kernels import _native
 
 PLAIN_JAX = "xla"
+
+Result = TypeVar("Result")
 
 _ONLY_PLAIN = ContextVar("only_plain", default=False)
 
@@ -53,13 +55,13 @@ def cpu_kernel() -> str:
 
 def dispatch(
     operands: Sequence[jax.Array],
-    plain: Callable[..., jax.Array],
+    plain: Callable[..., Result],
     handler: str,
     kernel: str,
-    pallas: Callable[..., jax.Array] | None = None,
+    pallas: Callable[..., Result] | None = None,
     /,
     **options: Any,
-) -> jax.Array:
+) -> Result:
     """Calls the native `handler` with `options` on a CPU, `pallas` on a GPU, and otherwise `plain`."""
     if kernel == PLAIN_JAX:
         return plain(*operands)

@@ -1,21 +1,16 @@
 """Causal attention within one window, with no KV cache, as an op whose gradient skips what the mask hides."""
 
-import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import popxl
 from abele.architectures.attention import AttentionSpec
-from abele_kernels import cached_attention
+from abele_kernels import attention_gradients, cached_attention
 from popxl import Tensor, ops
-from popxl.extend import GradOp, Op, Primitive, Scope, with_harmless_maxima
-
-_FEWEST_BLOCK_TOKENS = 64
-_MOST_BLOCKS = 8
+from popxl.extend import GradOp, Op, Primitive, Scope
 
 
 class WindowAttention:
@@ -57,61 +52,15 @@ def _attend(
     )
 
 
-def _gradients(
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    slopes: jax.Array,
-    result: jax.Array,
-    dy: jax.Array,
-    *,
-    has_alibi: bool,
-    scale: float,
-    window: int | None,
-    soft_cap: float | None,
-) -> tuple[jax.Array, ...]:
-    """Recomputes the weights for a block of queries at a time, against only the keys that it sees."""
-    length, heads, width = queries.shape
-    kv_heads = keys.shape[1]
-    sharing = heads // kv_heads
-
-    def by_key_head(x: jax.Array) -> jax.Array:
-        return x.reshape(len(x), kv_heads, -1, x.shape[-1]).swapaxes(0, 1).reshape(kv_heads, -1, x.shape[-1])
-
-    def product(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-    # The softmax's gradient needs the weighted mean of the gradients of its weights, which equals this.
-    means = (result * dy).sum(axis=-1, keepdims=True)
-    step, window = max(_FEWEST_BLOCK_TOKENS, math.ceil(length / _MOST_BLOCKS)), window or length
-    dq, dk, dv = [], *jnp.zeros((2, kv_heads, length, width), keys.dtype)
-    for start in range(0, length, step):
-        first, end = max(0, start - window + 1), min(start + step, length)
-        q, d, mean = (by_key_head(x[start:end]) for x in (queries * scale, dy, means))
-        k, v = by_key_head(keys[first:end]), by_key_head(values[first:end])
-        distance = jnp.arange(start, end).repeat(sharing)[:, None] - jnp.arange(first, end)
-        scores, steepness = product(q, k.mT), jnp.float32(1)
-        if soft_cap:
-            capped = jnp.tanh(scores / soft_cap)
-            scores, steepness = soft_cap * capped, 1 - capped**2
-        if has_alibi:
-            scores -= jnp.tile(slopes.reshape(kv_heads, sharing, 1), (1, end - start, 1)) * distance
-        weights = with_harmless_maxima(
-            jax.nn.softmax, jnp.where((distance < 0) | (distance >= window), -jnp.inf, scores)
-        )
-        dscores, rest = (
-            weights * (product(d, v.mT) - mean) * steepness,
-            ((0, 0), (first, length - end), (0, 0)),
-        )
-        dq.append(product(dscores, k).reshape(kv_heads, end - start, sharing, width))
-        dk += jnp.pad(product(dscores.mT, q), rest)
-        dv += jnp.pad(product(weights.mT, d), rest)
-    dqueries = jnp.concatenate(dq, axis=1).swapaxes(0, 1).reshape(queries.shape) * scale
-    return dqueries, dk.swapaxes(0, 1), dv.swapaxes(0, 1)
+def _gradients(*operands: jax.Array, has_alibi: bool, **options: Any) -> tuple[jax.Array, ...]:
+    queries, keys, values, slopes, dy = operands
+    return attention_gradients(
+        queries, keys, values, dy, alibi_slopes=slopes if has_alibi else None, **options
+    )
 
 
 def _grad(op: GradOp, dy: Tensor) -> list[Tensor | None]:
-    return [*_GRADIENTS.apply(*op.inputs, op.output, dy, **op.attrs).outputs, None]
+    return [*_GRADIENTS.apply(*op.inputs, dy, **op.attrs).outputs, None]
 
 
 _GRADIENTS = Primitive("CausalAttentionGrad", lambda *inputs, **_: [t.spec for t in inputs[:3]], _gradients)
