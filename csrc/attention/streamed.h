@@ -3,6 +3,8 @@
 // meanwhile.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/cache.h"
 #include "attention/lookahead.h"
 #include "attention/softmax.h"
@@ -14,6 +16,7 @@ template <class V>
 class Streamed {
   using Floats = typename V::Floats;
   using Ints = typename V::Ints;
+  using Lookahead = std::conditional_t<V::kIsa == Isa::kAvx512, NearLookahead, SpreadLookahead>;
 
   static constexpr int kMaxQueries = V::kRegisters == 32 ? 4 : 3;
   // A page's last vector of scores may reach past its positions.
@@ -22,7 +25,7 @@ class Streamed {
  public:
   static void run(const Problem& problem, Range tokens, int64_t head, Range positions, Partial* partials) {
     const int64_t end = tokens.end * problem.group;
-    Lookahead ahead(problem, head, positions, visible_to(problem, tokens.begin));
+    Lookahead ahead(problem, {head, positions}, visible_to(problem, tokens.begin));
     for (int64_t first = tokens.begin * problem.group, count; first < end; first += count) {
       count = divide_up(end - first, divide_up(end - first, kMaxQueries));
       with_constant<kMaxQueries>(count, [&](auto queries) {
@@ -44,8 +47,11 @@ class Streamed {
     alignas(Floats) Weights weights[kQueries];
     with_entry(cache.types[kKeys], [&](auto entry) {
       for_each_page(problem, kKeys, head, positions, [&](const Rows& keys, int64_t before) {
-        score<kQueries, decltype(entry)>(queries, keys, depth, problem.scoring.scale * kLog2E, ahead, weights,
-                                         before);
+        const auto routine = keys.count % V::kLanes ? score<kQueries, decltype(entry), 0>
+                             : depth == 64          ? score<kQueries, decltype(entry), 64>
+                             : depth == 128         ? score<kQueries, decltype(entry), 128>
+                                                    : score<kQueries, decltype(entry), 0>;
+        routine(queries, keys, depth, problem.scoring.scale * kLog2E, ahead, weights, before);
       });
     });
     for (int q = 0; q < kQueries; ++q) {
@@ -71,19 +77,26 @@ class Streamed {
     });
   }
 
-  // Each query's scores for the keys of one page, which are written from `before` on.
-  template <int kQueries, class Entry>
-  static void score(const float* const* queries, const Rows keys, int64_t depth, float factor,
+  // Each query's scores for the keys of one page, which are written from `before` on. A kDepth other than 0
+  // is the depth, and promises whole vectors of keys. That spares more work on addresses than the products
+  // take.
+  template <int kQueries, class Entry, int kDepth>
+  static void score(const float* const* queries, const Rows keys, int64_t any_depth, float factor,
                     Lookahead& ahead, Weights* scores, int64_t before) {
+    const int64_t depth = kDepth ? kDepth : any_depth;
     const Entry* entries = reinterpret_cast<const Entry*>(keys.entries);
     for (int64_t first = 0; first < keys.count; first += V::kLanes) {
       // Each four lanes have a part of the scores of four keys.
       Floats parts[kQueries][V::kLanes / 4];
+      ahead.fetch(V::kLanes * depth * sizeof(Entry));
+#pragma GCC unroll 4
       for (int four = 0; four < V::kLanes / 4; ++four) {
         const Entry* rows[4];
         ABELE_UNROLL
-        for (int k = 0; k < 4; ++k) rows[k] = entries + smaller(first + 4 * four + k, keys.count - 1) * depth;
-        ahead.fetch(4 * depth * sizeof(Entry));
+        for (int k = 0; k < 4; ++k) {
+          const int64_t row = first + 4 * four + k;
+          rows[k] = entries + (kDepth ? row : smaller(row, keys.count - 1)) * depth;
+        }
         Floats sums[kQueries][4] = {};
 #pragma GCC unroll 4
         for (int64_t d = 0; d < depth; d += V::kLanes) {
@@ -101,8 +114,11 @@ class Streamed {
           parts[q][four] = add_lanes(add_lanes(sums[q][0], sums[q][1]), add_lanes(sums[q][2], sums[q][3]));
       }
       Floats factors = V::broadcast(factor);
-      if (keys.scales)
-        factors *= Floats(V::load_first(keys.scales + first, smaller(V::kLanes, keys.count - first)));
+      if (keys.scales) {
+        factors *= kDepth
+                       ? load<Floats>(keys.scales + first)
+                       : Floats(V::load_first(keys.scales + first, smaller(V::kLanes, keys.count - first)));
+      }
       ABELE_UNROLL
       for (int q = 0; q < kQueries; ++q) {
         ABELE_UNROLL
@@ -179,8 +195,7 @@ class Streamed {
                                  int64_t d, Lookahead& ahead, Partial* partials) {
     const Entry* entries = reinterpret_cast<const Entry*>(values.entries) + d;
     Floats sums[kQueries][kVectors] = {};
-    for (int64_t row = 0; row < values.count; ++row) {
-      if (row % 8 == 0) ahead.fetch(8 * kVectors * V::kLanes * sizeof(Entry));
+    const auto add = [&](int64_t row) __attribute__((always_inline)) {
       ABELE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = load_entries<V>(entries + row * depth + v * V::kLanes);
@@ -189,7 +204,14 @@ class Streamed {
           sums[q][v] = V::multiply_add(part, V::broadcast(weights[q][before + row]), sums[q][v]);
         }
       }
+    };
+    int64_t row = 0;
+    for (; row + 8 <= values.count; row += 8) {
+      ahead.fetch(8 * kVectors * V::kLanes * sizeof(Entry));
+#pragma GCC unroll 4
+      for (int i = 0; i < 8; ++i) add(row + i);
     }
+    for (; row < values.count; ++row) add(row);
     ABELE_UNROLL
     for (int i = 0; i < kQueries * kVectors; ++i) {
       float* target = partials[i / kVectors].weighted + d + i % kVectors * V::kLanes;

@@ -41,7 +41,7 @@ class TiledWords {
 
  public:
   static void run(const Problem& problem, int64_t head, Range queries) {
-    const int64_t depth = problem.cache.depth, count = divide_up(queries.end - queries.begin, kBandQueries);
+    const int64_t count = divide_up(queries.end - queries.begin, kBandQueries);
     Band bands[kMostWordQueries / kBandQueries];
     const auto own = [&](int64_t band) {
       return Range{queries.begin + band * kBandQueries,
@@ -63,17 +63,7 @@ class TiledWords {
       }
     }
 
-    for (int64_t index = 0; index < count; ++index) {
-      Band& band = bands[index];
-      for (int64_t d = 0; d < depth; ++d) {
-        for (int v = 0; v < kVectors; ++v) band.output[d][v] /= band.softmax[v].total;
-      }
-      for (int64_t i = 0; i < own(index).end - own(index).begin; ++i) {
-        float* target = problem.output + offset_of(problem, head, own(index).begin + i);
-        for (int64_t d = 0; d < depth; ++d)
-          target[d] = load<float>(reinterpret_cast<float*>(band.output[d]) + i);
-      }
-    }
+    for (int64_t band = 0; band < count; ++band) finish(problem, head, own(band), bands[band]);
   }
 
  private:
@@ -86,14 +76,22 @@ class TiledWords {
   static void begin(const Problem& problem, int64_t head, Range queries, Band& band) {
     const int64_t depth = problem.cache.depth;
     Lines* const columns = band.output;
-    for (int i = 0; i < kBandQueries; ++i) {
-      // Lanes past the last query repeat it.
-      const int64_t query = smaller(queries.begin + i, queries.end - 1);
-      const float* source = problem.queries + offset_of(problem, head, query);
-      for (int64_t d = 0; d < depth; ++d) store(reinterpret_cast<float*>(columns[d]) + i, source[d]);
-      band.softmax[i / V::kLanes].begin(i % V::kLanes, problem, head, query);
-    }
     for (int v = 0; v < kVectors; ++v) {
+      Floats rows[kMaxDepth];
+      for (int lane = 0; lane < V::kLanes; ++lane) {
+        // Lanes past the last query repeat it.
+        const int64_t query = smaller(queries.begin + v * V::kLanes + lane, queries.end - 1);
+        const float* source = problem.queries + offset_of(problem, head, query);
+        for (int64_t d = 0; d < depth; d += V::kLanes)
+          rows[(lane * depth + d) / V::kLanes] = load<Floats>(source + d);
+        band.softmax[v].begin(lane, problem, head, query);
+      }
+      for (int64_t d = 0; d < depth; d += 4) {
+        Bits four[4];
+        V::load_columns(reinterpret_cast<const char*>(rows) + d * sizeof(float), depth * sizeof(float), four);
+        ABELE_UNROLL
+        for (int i = 0; i < 4; ++i) columns[d + i][v] = Floats(four[i]);
+      }
       Floats largest = V::broadcast(kTiny), total = {};
       for (int64_t d = 0; d < depth; ++d) {
         largest = larger(magnitude(columns[d][v]), largest);
@@ -109,6 +107,23 @@ class TiledWords {
     __builtin_memset(band.output, 0, depth * sizeof(Lines));
     band.first = visible_to(problem, queries.begin / problem.group);
     band.last = visible_to(problem, (queries.end - 1) / problem.group);
+  }
+
+  static void finish(const Problem& problem, int64_t head, Range queries, const Band& band) {
+    for (int64_t first = 0; queries.begin + first < queries.end; first += 4) {
+      const int64_t count = smaller(4, queries.end - queries.begin - first);
+      float* targets[4];
+      for (int i = 0; i < count; ++i)
+        targets[i] = problem.output + offset_of(problem, head, queries.begin + first + i);
+      for (int64_t d = 0; d < problem.cache.depth; d += V::kLanes) {
+        Bits four[4];
+        V::load_columns(reinterpret_cast<const char*>(band.output[d]) + first * sizeof(float), sizeof(Lines),
+                        four);
+        for (int i = 0; i < count; ++i)
+          store(targets[i] + d,
+                Floats(four[i]) / band.softmax[first / V::kLanes].total[first % V::kLanes + i]);
+      }
+    }
   }
 
   // Positions before `first` are zeros. Those up to `end` that follow are fetched meanwhile.

@@ -39,7 +39,7 @@ void multiply(const Product& product, Isa isa, const Workers& workers) {
   for (int64_t expert = 0; expert < product.rows.count; ++expert) {
     const int64_t count = routing.count(expert);
     if (count == 0) continue;
-    const Split rows(count, kRowAlignment, divide_up(count, Pass::most_rows(product)));
+    const Split rows(count, kRowAlignment, divide_up(count, Pass::most_rows(product, isa)));
     for (int64_t part = 0; part < rows.count(); ++part) {
       const auto [begin, end] = rows[part];
       bytes +=

@@ -16,7 +16,7 @@ constexpr int64_t kSlabBytes = 400 << 10;
 // The next strip of y is fetched for so many rows at a time, between their products.
 constexpr int64_t kRowsPerFetch = 12;
 // How far few rows read ahead of the codes.
-constexpr int64_t kStreamAhead = 2048;
+constexpr int64_t kStreamAhead = 4096;
 
 const char* codes_of(const Matrix& matrix, const char* tile, int64_t step) {
   return tile + matrix.codes_start + step * matrix.bits * kQuadBytes;

@@ -1,6 +1,7 @@
 // Some rows of x times one expert's weights, on one thread.
 #pragma once
 
+#include "isa.h"
 #include "matmul/packed/routines.h"
 #include "matmul/routing.h"
 
@@ -15,7 +16,9 @@ struct Product {
 class Pass {
  public:
   // More rows would not stay in the second-level cache. x @ W has dearer panels, so it needs more.
-  static int64_t most_rows(const Product& product) { return product.transposed ? 132 : kMostRows; }
+  static int64_t most_rows(const Product& product, Isa isa) {
+    return !product.transposed ? kMostRows : isa == Isa::kAvx512 ? 192 : 132;
+  }
 
   Pass(const Product& product, const Kernels& kernels, int64_t expert, const int64_t* rows, int64_t count);
 

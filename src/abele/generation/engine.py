@@ -16,10 +16,13 @@ from abele.generation.pages import Slot
 from abele.generation.programs import MOST_STEPS, MOST_STOPS, Program, prefill_program, step_program
 from abele.generation.sampler import Sampler
 from abele.network.network import Network
+from abele_kernels import kernel_name
 
 # The tokens that one call takes. Padding costs little, so few sizes are compiled, each when it is first used.
 # A chunk is whole tiles of the kernels. Each expert sees only some of its tokens, so it is then longer.
 CHUNK, _CHUNK_WITH_EXPERTS = 96, 288
+# These multiply so fast that unpacking the weights for each chunk shows.
+_CHUNK_BY_KERNEL = {"avx512": 192}
 STEP_ROWS = 16
 # A run takes as many steps as read this many bytes of weights, so that text still flows.
 _BYTES_A_RUN = 2**31
@@ -78,7 +81,7 @@ class Engine:
         self.network, self.cache, self._clock = network, cache, clock
         self.most_steps = min(MOST_STEPS, _BYTES_A_RUN // network.weight_bytes + 1)
         has_experts = any(spec.experts > 1 for spec in network.architecture.weights.values())
-        self.chunk = _CHUNK_WITH_EXPERTS if has_experts else CHUNK
+        self.chunk = _CHUNK_WITH_EXPERTS if has_experts else _CHUNK_BY_KERNEL.get(kernel_name(()), CHUNK)
         self._programs: dict[_Key, Program] = {}
 
     def kind(self, length: int) -> Kind:
