@@ -88,7 +88,6 @@ class Streamed {
     for (int64_t first = 0; first < keys.count; first += V::kLanes) {
       // Each four lanes have a part of the scores of four keys.
       Floats parts[kQueries][V::kLanes / 4];
-      ahead.fetch(V::kLanes * depth * sizeof(Entry));
 #pragma GCC unroll 4
       for (int four = 0; four < V::kLanes / 4; ++four) {
         const Entry* rows[4];
@@ -97,6 +96,7 @@ class Streamed {
           const int64_t row = first + 4 * four + k;
           rows[k] = entries + (kDepth ? row : smaller(row, keys.count - 1)) * depth;
         }
+        ahead.fetch(4 * depth * sizeof(Entry));
         Floats sums[kQueries][4] = {};
 #pragma GCC unroll 4
         for (int64_t d = 0; d < depth; d += V::kLanes) {
@@ -206,10 +206,10 @@ class Streamed {
       }
     };
     int64_t row = 0;
-    for (; row + 8 <= values.count; row += 8) {
-      ahead.fetch(8 * kVectors * V::kLanes * sizeof(Entry));
-#pragma GCC unroll 4
-      for (int i = 0; i < 8; ++i) add(row + i);
+    for (; row + 4 <= values.count; row += 4) {
+      ahead.fetch(4 * kVectors * V::kLanes * sizeof(Entry));
+      ABELE_UNROLL
+      for (int i = 0; i < 4; ++i) add(row + i);
     }
     for (; row < values.count; ++row) add(row);
     ABELE_UNROLL

@@ -20,8 +20,10 @@ class Correlator {
     for (int64_t step = 0; step < all.step_count; step += steps, part.add = true) {
       part.steps = all.steps + step;
       part.step_count = smaller(steps, all.step_count - step);
-      for (int64_t vector = 0; vector < all.vectors; vector += width) {
-        const int64_t vectors = smaller(width, all.vectors - vector);
+      for (int64_t vector = 0, vectors; vector < all.vectors; vector += vectors) {
+        // Nor can a single vector.
+        const int64_t left = all.vectors - vector;
+        vectors = left == width + 1 && width > 2 ? width - 1 : smaller(width, left);
         for (int64_t block = 0, row = 0; block < blocks; ++block) {
           const int64_t rows = height + (block < taller_blocks);
           with_constant<kMostRows>(rows, [&](auto r) {

@@ -18,7 +18,8 @@ const Routines& compiled_routines<Routines, Target::kIsa>() {
                                         Stenciller<Target>::run,
                                         DotProducts<Target>::run,
                                         WinogradTransforms<Target>::of_data,
-                                        WinogradTransforms<Target>::of_sums};
+                                        WinogradTransforms<Target>::of_sums,
+                                        WinogradTransforms<Target>::of_weights};
   return routines;
 }
 

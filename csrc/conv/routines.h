@@ -99,6 +99,8 @@ struct Routines {
   void (*transform_data)(const Transform&);
   // Gives 2 lines or 4, and whether they are finite.
   bool (*transform_sums)(const Transform&);
+  // Takes no lines, but each position's 3 or 9 taps in turn, and one float more. False if a tap is zero.
+  bool (*transform_weights)(const Transform&);
 };
 
 }  // namespace abele::conv

@@ -23,14 +23,6 @@ bool has_three_taps(const Problem& problem, int axis) {
   return problem.kernel[axis] == 3 && problem.stride[axis] == 1 && problem.dilation[axis] == 1;
 }
 
-void spread_taps(const float* taps, int step, float* points, int point_step) {
-  const float ends = 0.5f * (taps[0] + taps[2 * step]), middle = 0.5f * taps[step];
-  points[0] = taps[0];
-  points[point_step] = ends + middle;
-  points[2 * point_step] = ends - middle;
-  points[3 * point_step] = taps[2 * step];
-}
-
 class Winograd {
  public:
   Winograd(const Problem& problem, const Routines& routines, const Workers& workers)
@@ -89,22 +81,17 @@ class Winograd {
 
   // False if a weight is zero.
   bool transform_weights(const char* weight, Range rows, float* target, Workspace& workspace) const {
-    const int64_t taps = is_tall_ ? 9 : 3, length = depth_ * taps;
-    float* const staged = workspace.data.reserve(length);
+    const int64_t taps = is_tall_ ? 9 : 3, length = depth_ * taps,
+                  vectors = divide_up(depth_, routines_.lanes);
+    // What follows a row fills its last vector, and must not look like a zero.
+    const int64_t room = (vectors * routines_.lanes + 1) * taps;
+    float* const staged = workspace.data.reserve(room);
+    std::fill(staged + length, staged + room, 1.0f);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       transfer_.stage(transfer_.rows({0, 0, length}, 1, 0, 0), weight, row * length, staged);
-      if (std::count(staged, staged + length, 0.0f) > 0) return false;
-      for (int64_t i = 0; i < depth_; ++i) {
-        float wide[12], points[16];
-        if (is_tall_) {
-          for (int line = 0; line < 3; ++line) spread_taps(staged + 9 * i + 3 * line, 1, wide + 4 * line, 1);
-          for (int column = 0; column < 4; ++column) spread_taps(wide + column, 4, points + column, 4);
-        } else {
-          spread_taps(staged + 3 * i, 1, points, 1);
-        }
-        for (int point = 0; point < points_; ++point)
-          target[point * point_weights_ + row * weight_pitch_ + i] = points[point];
-      }
+      if (!routines_.transform_weights(
+              {staged, nullptr, vectors, is_tall_, target + row * weight_pitch_, point_weights_}))
+        return false;
     }
     return true;
   }
