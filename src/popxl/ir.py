@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from popxl import _dot, _tracing
+from popxl._ir.collector import collector_paused
 from popxl._ir.editing import remove_graph
 from popxl._ir.graph import Graph
 from popxl._ir.options import SessionOptions
@@ -111,7 +112,7 @@ class Ir:
         bound = _tracing.bind(fn, *args, **kwargs)
         graph = self.create_empty_graph(name)
         try:
-            with graph:
+            with graph, collector_paused():
                 _tracing.trace(fn, bound)
         except BaseException:
             remove_graph(graph)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,6 +30,8 @@ from popxl._ir.variable import Variable
 from popxl.errors import popart_exception
 
 HALVES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
+# JAX takes as long to pass a value to a function as to trace an op. That is wasted on a graph with one call.
+_MOST_WORTH_PASSING = 1000
 
 # Is shown each op, with its operands, as it is lowered.
 OBSERVER: ContextVar[Callable[[Op, Sequence[Value]], None] | None] = ContextVar("observer", default=None)
@@ -98,6 +100,8 @@ class Scope:
         if len(inputs) != len(graph._inputs):
             missing = ", ".join(t.name for t in graph._inputs[len(inputs) :])
             raise popart_exception(f"{graph} gained inputs after this call was made: {missing}.")
+        if len(graph._call_sites) == 1 and len(inputs) + len(graph._outputs) > _MOST_WORTH_PASSING:
+            return self._run_called(graph, inputs)
         if graph not in self._functions:
             self._functions[graph] = self._as_function(graph)
         state = [self.state[slot] for slot in self.effects.slots(graph)]
@@ -110,20 +114,19 @@ class Scope:
         outer = replace(self, state={}, active=None)
 
         def function(inputs: list[Value], state: list[jax.Array], active: jax.Array | None) -> Any:
-            if graph._recomputes:
-                # Tied to the incoming gradient, the work can neither start early nor be shared.
-                inputs = lax.optimization_barrier(inputs)
             scope = outer.nested(dict(zip(outer.effects.slots(graph), state, strict=True)), active)
-            storage = scope.run(graph, dict(zip(graph._inputs, inputs, strict=True)))
-            written = {i: storage.read(graph._inputs[i]) for i in scope.effects.written_inputs(graph)}
-            return (
-                [storage.read(t) for t in graph._outputs],
-                written,
-                list(scope.writable_state(graph).values()),
-            )
+            return *scope._run_called(graph, inputs), list(scope.writable_state(graph).values())
 
         function.__name__ = re.sub(r"\W+", "_", graph.id)
         return jax.jit(function)
+
+    def _run_called(self, graph: Graph, inputs: Sequence[Value]) -> tuple[list[Value], dict[int, Value]]:
+        if graph._recomputes:
+            # Tied to the incoming gradient, the work can neither start early nor be shared.
+            inputs = lax.optimization_barrier(inputs)
+        storage = self.run(graph, dict(zip(graph._inputs, inputs, strict=True)))
+        written = {i: storage.read(graph._inputs[i]) for i in self.effects.written_inputs(graph)}
+        return [storage.read(t) for t in graph._outputs], written
 
     def run(self, graph: Graph, given: dict[Tensor, Value]) -> Storage:
         """Lower the ops of `graph` here, starting from the `given` values."""
@@ -131,8 +134,9 @@ class Scope:
         return self._run(graph._ops if sees_every_op else with_stretches(graph), given)
 
     def _run(self, ops: Sequence[Op | Stretch], given: dict[Tensor, Value]) -> Storage:
+        embedded: dict[Hashable, jax.Array] = {}
         storage = Storage(
-            lambda t: given[t] if t in given else self._unproduced(t),
+            lambda t: given[t] if t in given else self._unproduced(t, embedded),
             lambda view, operands: self._evaluate(view, operands)[0],
         )
         for op in ops:
@@ -211,11 +215,13 @@ class Scope:
             finite.check_results(self, op, operands, results)
         return results
 
-    def _unproduced(self, tensor: Tensor) -> Value:
+    def _unproduced(self, tensor: Tensor, embedded: dict[Hashable, jax.Array]) -> Value:
         if isinstance(tensor, Constant):
             if is_passed_in(tensor):
                 return self.state[ConstantData(tensor)]
-            return jnp.asarray(tensor._data.view(tensor.dtype.on_device))
+            if (key := (tensor._dtype, tensor._shape, tensor._data.tobytes())) not in embedded:
+                embedded[key] = jnp.asarray(tensor._data.view(tensor.dtype.on_device))
+            return embedded[key]
         if isinstance(tensor, Unconnected):
             raise popart_exception(f"Nothing is passed for the input {tensor.name} of the called graph.")
         if isinstance(tensor, Variable):

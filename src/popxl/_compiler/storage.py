@@ -13,7 +13,7 @@ from popxl._ir.op import Op
 from popxl._ir.tensor import Tensor
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Place:
     """Storage of its own or, with `view`, a window on other places, whose value is None once they change."""
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Number
+from operator import attrgetter
 
 from popxl._ir.graph import Graph
 from popxl._ir.op import Op
@@ -15,6 +16,7 @@ from popxl._ir.tensor import Tensor
 _LEAST_GRAPH_OPS = 2000
 # Calling a stretch costs as much as tracing a few ops.
 _LEAST_STRETCH_OPS = 128
+_TYPE = attrgetter("_shape", "_dtype")
 
 
 @dataclass(eq=False)
@@ -66,9 +68,8 @@ def _kind(op: Op) -> Hashable:
     primitive = op.primitive
     if primitive.contextual or primitive.in_place or primitive.write_back or primitive.modifies:
         return op
-    types = [(t._shape, t._dtype) for t in (*op.inputs, *op.outputs)]
-    attrs = [(name, _exact(value)) for name, value in op.attrs.items()]
-    return (primitive, op.source, op.keywords, len(op.inputs), *types, *attrs)
+    attrs = _exact([*op.attrs.items()]) if op.attrs else None
+    return (primitive, op.source, op.keywords, attrs, len(op.inputs), *map(_TYPE, op.inputs + op.outputs))
 
 
 def _exact(value: object) -> Hashable:

@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_WORTH_A_FULL_COLLECTION = 500_000
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -14,4 +16,7 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            # Left alone, it would walk these once for each of its generations.
+            if gc.get_count()[0] > _WORTH_A_FULL_COLLECTION:
+                gc.collect()
             gc.enable()

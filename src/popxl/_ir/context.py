@@ -112,7 +112,8 @@ class Context(threading.local):
 
     def scoped(self, name: str | None) -> str:
         """`name` behind the active name scopes."""
-        return "/".join((*self.name_scopes, name or "t"))
+        scopes = self.name_scopes
+        return "/".join((*scopes, name or "t")) if scopes else name or "t"
 
     def next_order(self) -> Order | None:
         """The place in the current graph's chain of an op that is being added."""

@@ -107,7 +107,7 @@ def ops_leading_to(
     needed = set(targets)
     ops = []
     for op in reversed(graph._ops):
-        if any(t in needed and t not in known for t in op.outputs):
+        if not known.issuperset(needed.intersection(op.outputs)):
             ops.append(op)
             needed.update(op.inputs)
     return ops[::-1], needed

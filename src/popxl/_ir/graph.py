@@ -136,9 +136,9 @@ class Graph:
 
     def _append(self, op: Op) -> None:
         self._ops.append(op)
-        for callee in op.graphs and dict.fromkeys(op.graphs):
+        for callee in dict.fromkeys(op.graphs) if op.graphs else ():
             callee._call_sites.append(op)
-        for hook in self._hooks and list(self._hooks.values()):
+        for hook in list(self._hooks.values()):
             hook(op)
 
     def _add_output(self, tensor: Tensor) -> None:

@@ -98,19 +98,8 @@ class Primitive:
 
         if graphs:
             placement = placement._replace(binding=False)
-        op = Op(
-            order=CONTEXT.next_order(),
-            id=next(graph.ir._op_ids),
-            primitive=self,
-            graph=graph,
-            inputs=inputs,
-            keywords=tuple(named),
-            attrs=attrs,
-            hints=dict(hints) if hints else {},
-            graphs=graphs,
-            placement=placement,
-            source=source,
-        )
+        op_id, order, hints = next(graph._ir._op_ids), CONTEXT.next_order(), dict(hints) if hints else {}
+        op = Op(op_id, self, graph, inputs, tuple(named), attrs, hints, graphs, placement, order, source)
         specs = [specs] if isinstance(specs, TensorSpec) else specs
         if name is None and (self.named_after_input or self.in_place):
             name = _names_after(inputs[0], self.name.lower(), len(specs))

@@ -57,6 +57,13 @@ class Tensor(TensorOperators):
         graph._register(tensor, CONTEXT.scoped(name))
         return tensor
 
+    def _stand_in(self, graph: Graph) -> Tensor:
+        """A tensor of `graph` with this one's name and spec, which is not registered there."""
+        tensor = object.__new__(Tensor)
+        tensor._graph, tensor._name, tensor._dtype = graph, self._name, self._dtype
+        tensor._shape, tensor._meta_shape = self._shape, self._meta_shape
+        return tensor
+
     @property
     def id(self) -> str:
         """A name that is unique in the Ir: `name`, behind the graph's id unless that is the main graph."""
@@ -183,7 +190,8 @@ class Constant(HostBacked):
     @classmethod
     def _holding(cls, data: np.ndarray, name: str | None) -> Constant:
         constant = cls._create(CONTEXT.graph, TensorSpec(data.shape, dtypes.dtype.as_dtype(data)), name)
-        constant._data = aligned_copy(data)
+        # Only a large one is passed to the device as it lies.
+        constant._data = aligned_copy(data) if data.size > 1 else data.copy()
         return constant
 
 

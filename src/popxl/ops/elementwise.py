@@ -1,5 +1,6 @@
 """Functions of one tensor, applied to each element."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,13 @@ def _sign(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x), 0, jnp.sign(x))
 
 
+def _gelu_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
+    # With the forward pass's own tanh, XLA would keep that until the backward pass, and not compute it again.
+    slope, cubic = math.sqrt(8 / math.pi), 0.044715
+    share = jax.nn.sigmoid(slope * x * (1 + cubic * x * x))
+    return dy * (share + share * (1 - share) * x * slope * (1 + 3 * cubic * x * x))
+
+
 def _relu_grad(op: GradOp, dy: Tensor) -> Tensor:
     return kept_where(greater(op.output, dy._ensure_tensor(0)), dy)
 
@@ -78,7 +86,10 @@ EXP = elementwise("Exp", jnp.exp, grad=lambda op, dy: dy * op.output)
 LOG = elementwise("Log", jnp.log, grad=lambda op, dy: dy / op.inputs[0])
 SQRT = elementwise("Sqrt", jnp.sqrt, grad=lambda op, dy: dy / (2 * op.output))
 RELU = elementwise("Relu", lambda x: jnp.maximum(x, 0), grad=_relu_grad)
-GELU = elementwise("Gelu", partial(jax.nn.gelu, approximate=True), grad=derived(0))
+GELU_GRAD = elementwise("GeluGrad", _gelu_gradient, grad=derived(0, 1))
+GELU = elementwise(
+    "Gelu", partial(jax.nn.gelu, approximate=True), grad=lambda op, dy: GELU_GRAD(op.inputs[0], dy)
+)
 GELU_ERF = elementwise("GeluErf", partial(jax.nn.gelu, approximate=False), grad=derived(0))
 SWISH = elementwise("Swish", jax.nn.silu, grad=derived(0))
 CLIP = elementwise("Clip", jnp.clip, grad=_clip_grad)

@@ -60,7 +60,8 @@ def _group_norm_gradients(
     num_groups: int,
     specs: Sequence[TensorSpec],
 ) -> list[jax.Array]:
-    normalised = (_blocks(x, num_groups) - mean[:, None]) * inverse_deviation[:, None]
+    # With the forward pass's signs, XLA would keep that pass's result until now, as well as `x`.
+    normalised = (mean[:, None] - _blocks(x, num_groups)) * -inverse_deviation[:, None]
     scaled = _blocks(dy * _per_channel(weight, x), num_groups)
     explained = scaled.mean(1, keepdims=True) + normalised * (scaled * normalised).mean(1, keepdims=True)
     others = (0, *range(2, x.ndim))

@@ -80,11 +80,12 @@ class _Backward:
         for op in self._forward._ops:
             if op.primitive.grad and not dependent.isdisjoint(op.inputs):
                 dependent.update(op.outputs)
-        for op in reversed(self._forward._ops):
-            needed = [t in dependent for t in op.inputs]
-            if op.primitive.grad and any(needed) and any(t in self._gradients for t in op.outputs):
-                # The scope keeps the names of new tensors clear of those of saved ones.
-                with CONTEXT.using(ipu_id=op.placement.ipu, source=op.source, name_scopes=("backward",)):
+        # The scope keeps the names of new tensors clear of those of saved ones.
+        with CONTEXT.using(ipu_id=None, source=None, name_scopes=("backward",)):
+            for op in reversed(self._forward._ops):
+                needed = [t in dependent for t in op.inputs]
+                if op.primitive.grad and any(needed) and not self._gradients.keys().isdisjoint(op.outputs):
+                    CONTEXT.ipu_id, CONTEXT.source = op.placement.ipu, op.source
                     self._apply_rule(op, needed)
 
     def _apply_rule(self, op: Op, needed: list[bool]) -> None:
@@ -92,8 +93,8 @@ class _Backward:
         seen = GradOp(
             op, [*map(self._value, op.inputs)], [*map(self._value, op.outputs)], needed, self._grad_infos
         )
-        results = op.primitive.grad(seen, *(self._gradients.get(t) for t in op.outputs))
-        results = results if isinstance(results, Sequence) else [results]
+        results = op.primitive.grad(seen, *map(self._gradients.get, op.outputs))
+        results = [results] if results is None or isinstance(results, Tensor) else results
         for t, gradient, is_needed in zip(op.inputs, results, needed, strict=False):
             if gradient is not None and is_needed:
                 self._accumulate(t, _like(gradient, t))
@@ -102,7 +103,7 @@ class _Backward:
 
     def _value(self, t: Tensor) -> Tensor:
         if t not in self._values:
-            self._values[t] = Tensor._detached(self._graph, t.spec, t.name)
+            self._values[t] = t._stand_in(self._graph)
         return self._values[t]
 
     def _accumulate(self, t: Tensor, gradient: Tensor) -> None:
@@ -133,7 +134,7 @@ class _Backward:
         if _has_fixed_outputs(forward):
             saved = self._recompute(saved, exposed)
 
-        saved.sort(key=lambda t: t.id)
+        saved.sort(key=lambda t: t._name)
         for t in saved:
             graph._register(self._value(t), t.name)
             graph._inputs.append(self._value(t))
@@ -169,7 +170,7 @@ def _has_fixed_outputs(graph: Graph) -> bool:
 
 def _like(gradient: Tensor, t: Tensor) -> Tensor:
     """`gradient` summed over the axes that `t` was broadcast along, in the dtype of `t`."""
-    if gradient.shape != t.shape:
+    if gradient._shape != t._shape:
         padded = (1,) * (gradient.rank - t.rank) + t.shape
         if len(padded) != gradient.rank or any(
             e not in (1, g) for e, g in zip(padded, gradient.shape, strict=True)
@@ -181,4 +182,4 @@ def _like(gradient: Tensor, t: Tensor) -> Tensor:
             )
         if gradient.shape != t.shape:
             gradient = ops.reshape(gradient, t.shape)
-    return gradient if gradient.dtype is t.dtype else ops.cast(gradient, t.dtype)
+    return gradient if gradient._dtype is t._dtype else ops.cast(gradient, t.dtype)

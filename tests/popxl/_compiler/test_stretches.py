@@ -54,3 +54,9 @@ def test_one_line_may_differ_in_attributes_operands_and_later_uses(seed):
         return sum(kept, x)
 
     np.testing.assert_allclose(evaluate(program, X, W), program(X, W.copy(), np), atol=1e-4)
+
+
+def test_a_graph_with_one_call_and_many_saved_values_is_traced_in_its_caller(monkeypatch):
+    monkeypatch.setattr("popxl._compiler.scope._MOST_WORTH_PASSING", 10)
+    monkeypatch.delattr(Scope, "_as_function")
+    test_gradients_match_torch()
