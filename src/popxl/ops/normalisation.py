@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from popxl import dtypes
@@ -60,16 +61,17 @@ def _group_norm_gradients(
     num_groups: int,
     specs: Sequence[TensorSpec],
 ) -> list[jax.Array]:
-    # With the forward pass's signs, XLA would keep that pass's result until now, as well as `x`.
-    normalised = (mean[:, None] - _blocks(x, num_groups)) * -inverse_deviation[:, None]
+    normalised = (_blocks(x, num_groups) - mean[:, None]) * inverse_deviation[:, None]
+    # Any other way, XLA stores a factor that does not depend on `dy`, from the forward pass until now.
+    weighted = dy * normalised.reshape(x.shape)
+    by_channel = weighted.sum(tuple(range(2, x.ndim))).reshape(len(x), num_groups, x.shape[1] // num_groups)
+    projected = jnp.einsum(
+        "ngc,gc->ng", by_channel, weight.reshape(by_channel.shape[1:]), precision="highest"
+    )
     scaled = _blocks(dy * _per_channel(weight, x), num_groups)
-    explained = scaled.mean(1, keepdims=True) + normalised * (scaled * normalised).mean(1, keepdims=True)
+    explained = scaled.mean(1, keepdims=True) + normalised * (projected.reshape(-1, 1) / scaled.shape[1])
     others = (0, *range(2, x.ndim))
-    gradients = [
-        (scaled - explained) * inverse_deviation[:, None],
-        (dy * normalised.reshape(x.shape)).sum(others),
-        dy.sum(others),
-    ]
+    gradients = [(scaled - explained) * inverse_deviation[:, None], weighted.sum(others), dy.sum(others)]
     return [gradient.reshape(spec.shape) for gradient, spec in zip(gradients, specs, strict=True)]
 
 
