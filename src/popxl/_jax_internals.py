@@ -67,6 +67,13 @@ def deserialize(payload: bytes, devices: Sequence[Any]) -> Callable[[list[jax.Ar
     return lambda arguments: executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
 
 
+def mover_to(device: Any) -> Callable[[Any], jax.Array]:
+    """A function that puts an array on `device`. `jax.device_put` is slow, and a `jax.jit` must compile."""
+    put = import_module("jax._src.interpreters.pxla").batched_device_put
+    sharding = jax.sharding.make_single_device_sharding(device)
+    return lambda x: put(jax.core.ShapedArray(x.shape, x.dtype), sharding, [x], [device])
+
+
 def listen_for_collectives(address: str) -> None:
     """Make the CPU's collectives between processes listen only at `address`.
 

@@ -60,6 +60,13 @@ def test_serialize_and_deserialize():
     assert result.tolist() == [-1, -2]
 
 
+def test_mover_to():
+    device = jax.devices()[0]
+    for array in (np.arange(3, dtype=np.int32)[::-1], np.uint32(7), jax.device_put(X)):
+        moved = _jax_internals.mover_to(device)(array)
+        assert (moved.device, moved.dtype, moved.tolist()) == (device, array.dtype, array.tolist())
+
+
 def test_listen_for_collectives():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import make_single_device_sharding
 
 from abele_kernels.backends import Options, Traits, current_backend
 from popxl import _jax_internals
@@ -111,12 +110,11 @@ class _Deserialized:
     def __init__(self, program: Program, payload: bytes) -> None:
         (device,) = jax.device_put(0).devices()
         self._execute = _jax_internals.deserialize(payload, [device])
-        # `jax.device_put` takes eight times as long.
-        self._to_device = jax.jit(lambda arrays: arrays, out_shardings=make_single_device_sharding(device))
+        self._to_device = _jax_internals.mover_to(device)
         self._updated = len(program.updated)
 
     def __call__(self, updated: Arrays, fixed: Arrays, inputs: list[Any], run_number: Any) -> Any:
-        streamed = self._to_device(inputs if run_number is None else [*inputs, run_number])
+        streamed = map(self._to_device, inputs if run_number is None else [*inputs, run_number])
         arrays = [array for (array,) in self._execute([*updated, *fixed, *streamed])]
         return arrays[: self._updated], arrays[self._updated : -1], arrays[-1]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import glob
 import hashlib
 import importlib.util
 import json
@@ -10,8 +11,8 @@ import operator
 import os
 import platform
 import sys
+import threading
 from collections.abc import Callable
-from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -32,8 +33,12 @@ from popxl.streams import Stream
 _OUR_PACKAGES = ("popxl", "popxl_addons", "abele", "abele_kernels")
 # Their code is covered by `_code_versions`, so a name is enough to identify a function of theirs.
 _KNOWN_PACKAGES = {*_OUR_PACKAGES, "jax", "numpy", "builtins", "math", "_operator"}
+_PLAIN = (type(None), int, float, str, bytes, range, np.dtype, dtypes.dtype)
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
 _OPTIONS_WITHOUT_EFFECT = ("cachePath", "logDir", "dotChecks")
 _JAX_SETTINGS = ("jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
+# Sessions that are made at once would each read all the source.
+_READING_CODE = threading.Lock()
 
 
 class _UnknownCode(Exception):
@@ -44,10 +49,12 @@ def surroundings(program: Program) -> str:
     """The options, code and hardware under which `program` is compiled."""
     options = {k: v for k, v in vars(program.ir._options).items() if k not in _OPTIONS_WITHOUT_EFFECT}
     device = jax.config.values["jax_default_device"] or jax.local_devices()[0]
+    with _READING_CODE:
+        versions = _code_versions()
     return json.dumps(
         [
             options,
-            _code_versions(),
+            versions,
             [device, getattr(device, "device_kind", None), platform.machine()],
             np.show_config("dicts").get("SIMD Extensions"),
             [os.environ.get(name) for name in ("XLA_FLAGS", "ABELE_KERNEL")],
@@ -63,8 +70,10 @@ def _code_versions() -> list[str]:
     # A version number would miss the edits to a checkout.
     source = hashlib.sha256()
     for spec in filter(None, map(importlib.util.find_spec, _OUR_PACKAGES)):
-        for path in sorted(Path(spec.origin or "").parent.rglob("*.py")) if spec.origin else ():
-            source.update(path.read_bytes())
+        pattern = os.path.join(glob.escape(os.path.dirname(spec.origin or "")), "**", "*.py")
+        for path in sorted(glob.glob(pattern, recursive=True)) if spec.origin else ():
+            with open(path, "rb", buffering=0) as file:
+                source.update(file.read())
     return [source.hexdigest(), jax.__version__, sys.modules["jaxlib"].__version__, np.__version__]
 
 
@@ -93,20 +102,20 @@ class _Digest:
         self._met: dict[int, tuple[int, Any]] = {}
 
     def add(self, value: Any) -> None:
-        if value is None or isinstance(value, int | float | str | bytes | range | np.dtype | dtypes.dtype):
+        if id(value) in self._met:
+            self._write(f"#{self._met[id(value)][0]}")
+        elif isinstance(value, _PLAIN):
             self._write(repr(value))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             self._write(f"[{len(value)}")
             for item in value:
                 self.add(item)
-        elif isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
+        elif not isinstance(value, (Tensor, Op)) and isinstance(value, _ARRAYS) and value.dtype != object:
             self._write(
                 f"{value.dtype}{value.shape}{hashlib.sha256(np.asarray(value).tobytes()).hexdigest()}"
             )
         elif isinstance(value, dict):
             self.add(list(value.items()))
-        elif id(value) in self._met:
-            self._write(f"#{self._met[id(value)][0]}")
         else:
             self._met[id(value)] = len(self._met), value
             self._write(type(value).__name__)
