@@ -11,7 +11,7 @@ WITH_NPU := PYTHONPATH=packages/torch_npu/src
 # Apart from VENV, whose PyTorch pins CUDA libraries of its own.
 GPU_VENV ?= .venv-gpu
 
-.PHONY: run test test-hub test-browser lint manual gpu-env gpu-check
+.PHONY: run test test-hub test-browser lint manual wheels gpu-env gpu-check
 
 run: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,9 @@ lint: $(VENV)/.dev
 
 manual: $(VENV)/.dev
 	$(BIN)/mkdocs build
+
+wheels:
+	.ci/wheels
 
 gpu-env:
 	$(PYTHON) -m venv $(GPU_VENV)
