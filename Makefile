@@ -16,7 +16,9 @@ GPU_VENV ?= .venv-gpu
 run: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
+# Tests start many processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src packages/torch_npu/src
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 	$(WITH_NPU) $(BIN)/pytest -q packages/torch_npu/tests
 

@@ -18,7 +18,7 @@ def pages():
 
 
 @pytest.mark.parametrize("code", list(pages()))
-def test_the_samples_of_a_page_run(code, tmp_path, monkeypatch):
+def test_the_samples_of_a_page_run(code, tmp_path, monkeypatch, shared_cache):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code)
     runpy.run_path("page.py", run_name="__main__")

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.hub
 QUESTION = "What is the capital of France?"
 
 
-def test_it_answers_from_four_bit_weights():
+def test_it_answers_from_four_bit_weights(shared_cache):
     reply = abele.load().generate(QUESTION, temperature=0)
     assert "Paris" in reply.text
     assert reply.finish_reason == "stop"
