@@ -54,18 +54,21 @@ set_target_properties(abele_kernels PROPERTIES PREFIX lib SUFFIX .so)
 
 # Only these files get instruction-set flags; csrc/isa.cc decides at run time which may be called.
 function(add_instruction_set name)
+  add_library(float_routines_${name} OBJECT
+    csrc/conv/routines.cc
+    csrc/dense/routines.cc
+    csrc/matmul/float32/routines.cc)
   add_library(routines_${name} OBJECT
     csrc/attention/routines.cc
     csrc/sampling/routines.cc
-    csrc/conv/routines.cc
-    csrc/dense/routines.cc
     csrc/quantize/routines.cc
-    csrc/matmul/float32/routines.cc
     csrc/matmul/packed/routines.cc
     csrc/matmul/rounded/routines.cc)
-  target_compile_definitions(routines_${name} PRIVATE ABELE_TARGET=${name} ABELE_TARGET_${name})
-  target_compile_options(routines_${name} PRIVATE ${ARGN})
-  target_link_libraries(abele_kernels PRIVATE routines_${name})
+  foreach(target float_routines_${name} routines_${name})
+    target_compile_definitions(${target} PRIVATE ABELE_TARGET=${name} ABELE_TARGET_${name})
+    target_compile_options(${target} PRIVATE ${ARGN})
+    target_link_libraries(abele_kernels PRIVATE ${target})
+  endforeach()
 endfunction()
 
 add_instruction_set(Portable)
@@ -78,9 +81,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     add_instruction_set(Avx512 ${AVX2_FLAGS} -DABELE_EMULATE_AVX512 -Wno-psabi)
   else()
     # GCC 12 warns about its own AVX-512 headers.
-    add_instruction_set(Avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vnni
+    add_instruction_set(Avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw
                         "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>"
                         "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>")
+    target_compile_options(routines_Avx512 PRIVATE -mavx512vnni)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   target_compile_definitions(abele_kernels PRIVATE ABELE_ARM)

@@ -26,14 +26,17 @@ bool has_avx2() {
   return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
-bool has_avx512() {
 #ifdef ABELE_EMULATE_AVX512
-  return has_avx2();
+bool has_avx512() { return has_avx2(); }
+
+bool has_vnni() { return true; }
 #else
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512vnni");
-#endif
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
 }
+
+bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+#endif
 #endif
 
 #ifdef ABELE_ARM
@@ -53,7 +56,8 @@ const std::vector<NamedIsa>& supported_isas() {
   static const std::vector<NamedIsa> supported = [] {
     std::vector<NamedIsa> found;
 #ifdef ABELE_X86
-    if (has_avx512()) found.push_back({"avx512", Isa::kAvx512});
+    if (has_avx512() && has_vnni()) found.push_back({"avx512", Isa::kAvx512});
+    if (has_avx512() && !has_vnni()) found.push_back({"avx512f", Isa::kAvx512Floats});
     if (has_avx2()) found.push_back({"avx2", Isa::kAvx2});
 #endif
 #ifdef ABELE_ARM

@@ -121,7 +121,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer first, ffi::AnyBuffer sec
   const auto compute = of_x ? data_gradient : of_weight ? weight_gradient : convolve;
   return batch.for_each(Workers(pool), cost(problem), [&](int64_t index, const Workers& workers) {
     compute(problem, batch.slice<char>(first, index), batch.slice<char>(second, index),
-            batch.slice<char>(*output, index), routines_of<Routines>(*isa), workers);
+            batch.slice<char>(*output, index), float_routines_of<Routines>(*isa), workers);
   });
 }
 

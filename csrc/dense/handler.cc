@@ -55,7 +55,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer left, ffi::AnyBuffer righ
     };
     multiply({matrix(left, left_transposed), matrix(right, right_transposed), batch.slice<float>(*y, index),
               rows, depth, columns},
-             routines_of<Routines>(*isa), workers);
+             float_routines_of<Routines>(*isa), workers);
   };
   // Members that share `right`, as replicas share a weight, are the rows of one product.
   const int64_t all_rows = y->element_count() / columns;

@@ -57,10 +57,11 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer matrix,
   const Element element = type == ffi::F32   ? Element::kFloat32
                           : type == ffi::F16 ? Element::kFloat16
                                              : Element::kBfloat16;
-  return call.for_each(Workers(pool), [&](const matmul::Rows& rows, const char* data,
-                                          const Workers& workers) {
-    multiply_experts(rows, {data, shape.back(), element, transposed}, routines_of<Routines>(*isa), workers);
-  });
+  return call.for_each(Workers(pool),
+                       [&](const matmul::Rows& rows, const char* data, const Workers& workers) {
+                         multiply_experts(rows, {data, shape.back(), element, transposed},
+                                          float_routines_of<Routines>(*isa), workers);
+                       });
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ def rounded(x, grid, kernel):
     step = np.maximum(np.abs(runs).max(axis=(2, 3, 4), keepdims=True), np.float32(1e-30)) / 127
     low, high = min(grid.levels.min(), 0), max(grid.levels.max(), 0)
     if (
-        kernel in ("avx2", "portable")
+        kernel in ("avx512f", "avx2", "portable")
         and np.ptp(grid.levels) < 128
         and run / 2 * max(-low, high) * 127 >= 2**15
     ):

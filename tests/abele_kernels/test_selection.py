@@ -19,7 +19,7 @@ def traced_product():
 
 def test_default_is_the_widest_instruction_set(monkeypatch):
     monkeypatch.delenv("ABELE_KERNEL", raising=False)
-    assert available_kernels()[:-2] in [("avx512", "avx2"), ("avx2",), ("neon",), ()]
+    assert available_kernels()[:-2] in [("avx512", "avx2"), ("avx512f", "avx2"), ("avx2",), ("neon",), ()]
     assert available_kernels()[-2:] == ("portable", "xla")
     with jax.default_device(jax.devices("cpu")[0]):
         assert kernel_name() == available_kernels()[0]
@@ -36,7 +36,9 @@ def test_other_devices_use_plain_jax():
         assert kernel_name() == "xla"
 
 
-@pytest.mark.parametrize("name", sorted({"sse9", "avx512", "avx2", "neon"} - set(available_kernels())))
+@pytest.mark.parametrize(
+    "name", sorted({"sse9", "avx512", "avx512f", "avx2", "neon"} - set(available_kernels()))
+)
 @pytest.mark.parametrize("use", [kernel_name, traced_product])
 def test_unknown_or_unsupported_path_is_refused(monkeypatch, name, use):
     monkeypatch.setenv("ABELE_KERNEL", name)

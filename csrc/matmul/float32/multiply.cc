@@ -74,7 +74,7 @@ bool all_finite(const float* values, int64_t count) {
 }  // namespace
 
 void multiply(const Product& product, Isa isa, const Workers& workers) {
-  const Routines& routines = routines_of<Routines>(isa);
+  const Routines& routines = float_routines_of<Routines>(isa);
   if (const Method stream = streaming_method(product, routines)) {
     stream(product, routines, workers);
     // With scale and bias factored out, an infinite input can give NaN where the definition gives
