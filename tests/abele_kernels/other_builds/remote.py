@@ -48,11 +48,11 @@ def receive():
     return host.stdout.read(*struct.unpack("<q", size))
 
 
-def call(handler, result_types, aliases, attributes, *operands):
+def call(handler, result_types, aliases, attributes, first_rank, *operands):
     operands = [np.asarray(operand) for operand in operands]
     types, structure = jax.tree.flatten(result_types)
-    # `vmap` has put the same number of axes before the first operand's and the first result's.
-    batch_axes = max(0, operands[0].ndim - types[0].ndim)
+    # `vmap` has put the same number of axes before each operand's own.
+    batch_axes = operands[0].ndim - first_rank
     batch = np.broadcast_shapes(*(operand.shape[:batch_axes] for operand in operands))
     unwritten = [np.full(batch + result.shape, np.nan, result.dtype) for result in types]
     operand_of = {result: operand for operand, result in aliases.items()}
@@ -72,7 +72,8 @@ def call(handler, result_types, aliases, attributes, *operands):
 
 def ffi_call(handler, result_types, vmap_method=None, input_output_aliases=None):
     def send(*operands, **attributes):
-        callback = functools.partial(call, handler, result_types, input_output_aliases or {}, attributes)
+        aliases = input_output_aliases or {}
+        callback = functools.partial(call, handler, result_types, aliases, attributes, np.ndim(operands[0]))
         return jax.pure_callback(callback, result_types, *operands, vmap_method=vmap_method)
 
     return send
