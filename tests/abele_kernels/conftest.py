@@ -2,18 +2,15 @@ import pytest
 
 from abele_kernels import available_kernels
 
-# avx512f takes most of its routines from avx2, which are slow to test twice.
-KERNELS = [name for name in available_kernels() if name != "avx2" or "avx512f" not in available_kernels()]
 
-
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=available_kernels())
 def kernel(request, monkeypatch):
     """Runs the test on each path that this machine has."""
     monkeypatch.setenv("ABELE_KERNEL", request.param)
     return request.param
 
 
-@pytest.fixture(params=[name for name in KERNELS if name != "xla"])
+@pytest.fixture(params=[name for name in available_kernels() if name != "xla"])
 def native_kernel(request, monkeypatch):
     """For the edges of tiles, which plain JAX does not have and is slow to compile."""
     monkeypatch.setenv("ABELE_KERNEL", request.param)
