@@ -69,9 +69,10 @@ def surroundings(program: Program) -> str:
 def _code_versions() -> list[str]:
     # A version number would miss the edits to a checkout.
     source = hashlib.sha256()
-    for spec in filter(None, map(importlib.util.find_spec, _OUR_PACKAGES)):
-        pattern = os.path.join(glob.escape(os.path.dirname(spec.origin or "")), "**", "*.py")
-        for path in sorted(glob.glob(pattern, recursive=True)) if spec.origin else ():
+    origins = [spec.origin for spec in map(importlib.util.find_spec, _OUR_PACKAGES) if spec and spec.origin]
+    for origin in origins:
+        pattern = os.path.join(glob.escape(os.path.dirname(origin)), "**", "*.py")
+        for path in sorted(glob.glob(pattern, recursive=True)):
             with open(path, "rb", buffering=0) as file:
                 source.update(file.read())
     return [source.hexdigest(), jax.__version__, sys.modules["jaxlib"].__version__, np.__version__]

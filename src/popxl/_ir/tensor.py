@@ -59,6 +59,7 @@ class Tensor(TensorOperators):
 
     def _stand_in(self, graph: Graph) -> Tensor:
         """A tensor of `graph` with this one's name and spec, which is not registered there."""
+        # `_detached` would check the spec again, for every tensor that is differentiated.
         tensor = object.__new__(Tensor)
         tensor._graph, tensor._name, tensor._dtype = graph, self._name, self._dtype
         tensor._shape, tensor._meta_shape = self._shape, self._meta_shape
